@@ -1,0 +1,1 @@
+"""robench's own attacks and defenses. They register, and use robench, as any other package would."""

@@ -1,0 +1,42 @@
+"""AutoAttack (Croce and Hein, 2020): each stage attacks the samples that the earlier ones left standing."""
+
+from collections.abc import Callable
+
+import torch
+
+from robench.search import Batch, Budget, Found, Objective, Outcome, Seeds
+from robench_plugins.attacks.autoattack.apgd import apgd_ce, apgd_targeted
+from robench_plugins.attacks.autoattack.fab import fab_targeted
+from robench_plugins.attacks.autoattack.square import square
+
+STAGES: dict[str, Callable[[Objective, Batch, Budget, Seeds], Found]] = {
+    "apgd-ce": apgd_ce,
+    "apgd-t": apgd_targeted,
+    "fab-t": fab_targeted,
+    "square": square,
+}
+
+
+def standard(objective: Objective, batch: Batch, budget: Budget, seeds: Seeds) -> Outcome:
+    return _in_turn(list(STAGES), objective, batch, budget, seeds)
+
+
+def fast(objective: Objective, batch: Batch, budget: Budget, seeds: Seeds) -> Outcome:
+    return _in_turn(["apgd-ce", "apgd-t"], objective, batch, budget, seeds)
+
+
+def _in_turn(names: list[str], objective: Objective, batch: Batch, budget: Budget, seeds: Seeds) -> Outcome:
+    images, margins, sources = batch.images.clone(), [-torch.inf] * len(batch), [names[0]] * len(batch)
+    standing, attacked = list(range(len(batch))), {}
+    for name in names:
+        attacked[name] = standing
+        if not standing:
+            continue
+        found = STAGES[name](objective, batch[standing], budget, seeds[standing].fork(name))
+        for row, image, margin, broken in zip(
+            standing, found.images, found.margins.tolist(), found.broken, strict=True
+        ):
+            if broken or margin > margins[row]:
+                images[row], margins[row], sources[row] = image, margin, name
+        standing = [row for row, broken in zip(standing, found.broken, strict=True) if not broken]
+    return Outcome(images, attacked, sources)

@@ -1,0 +1,7 @@
+"""The baseline."""
+
+from robench.models import Embedder
+
+
+def none(model: Embedder) -> Embedder:
+    return model

@@ -1,0 +1,18 @@
+"""A benchmark of adversarial robustness for vision-language models. Importing it does not import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from robench.errors import AttackError, NotApplicable, UsageError
+from robench.plugins import Entry, hookimpl
+
+if TYPE_CHECKING:
+    from robench.api import report, run, train
+
+__all__ = ["AttackError", "Entry", "NotApplicable", "UsageError", "hookimpl", "report", "run", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(import_module("robench.api"), name)
+    raise AttributeError(f"module 'robench' has no attribute {name!r}")

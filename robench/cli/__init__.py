@@ -1,0 +1,14 @@
+"""The command line: parse, call the library, print."""
+
+import sys
+
+from robench.cli.commands import app
+from robench.errors import UsageError
+
+
+def main() -> None:
+    try:
+        app(prog_name="robench")
+    except (UsageError, OSError) as error:
+        print(f"robench: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,147 @@
+"""The commands and their flags. Each imports what it needs, so that --help and list start at once."""
+
+import sys
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from robench.errors import UsageError, describe, suggest
+from robench.files import write_atomically
+from robench.plugins import KINDS, Registry
+
+app = typer.Typer(
+    help="Benchmark the adversarial robustness of vision-language models. Try: robench run --defense maxexp --attack aa",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Many = list[str] | None
+Suite = Annotated[str | None, Option(help="A protocol that supplies the defaults: a name or a YAML file.")]
+Seed = Annotated[int | None, Option(help="Seeds the choice of samples, attacks and training. Default: 0.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1... Default: a GPU if there is one.")]
+Plugins = Annotated[list[Path] | None, Option(help="A Python file to load as a plugin.", metavar="FILE.py")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"robench {installed_version('robench')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None: ...
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    grid: Annotated[Path | None, Argument(help="A YAML file with these flags as its keys.")] = None,
+    suite: Suite = None,
+    model: Annotated[Many, Option(help="demo, ViT-B-32/openai, hf-hub:ID or local-dir:FOLDER.")] = None,
+    defense: Annotated[Many, Option(help="NAME or NAME:option=value,... Default: none.")] = None,
+    attack: Annotated[Many, Option(help="NAME or NAME:option=value,... Default: pgd20.")] = None,
+    dataset: Annotated[Many, Option(help="A name, or a path with a folder for each class.")] = None,
+    train_dataset: Annotated[str | None, Option(help="What a defense with no checkpoint is trained on.")] = None,
+    eps: Annotated[Many, Option(help="The budget, on pixels from 0 to 1. Default: 1/255.")] = None,
+    norm: Annotated[str | None, Option(help="linf (the default) or l2.")] = None,
+    n: Annotated[int | None, Option("-n", help="Samples from each dataset. Default: all.")] = None,
+    template: Annotated[Many, Option(help="A prompt with {} for the class. Repeat for an ensemble.")] = None,
+    seed: Seed = None,
+    batch_size: Annotated[int | None, Option(help="Images in one pass of an attack.")] = None,
+    device: Device = None,
+    precision: Annotated[str | None, Option(help="fp16 (default on a GPU), fp32 (on a CPU) or fp64.")] = None,
+    compile: Annotated[bool | None, Option(help="Use torch.compile. Default: in long jobs on a GPU.")] = None,
+    plugin: Plugins = None,
+    out: Annotated[Path | None, Option(help="Where results are kept. Default: runs.")] = None,
+    json: Annotated[bool, Option("--json", help="Print the cells as JSON in place of tables.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the input and list the cells.")] = False,
+) -> None:
+    """Attack every combination of model, defense, dataset, attack and epsilon, and print the tables.
+
+    Those five flags repeat, or take a comma list. Finished work is kept, so the same command resumes.
+    """
+    from robench.api import run_cells
+    from robench.tables import render
+    from robench.units import show_number
+
+    settings = {name: value for name, value in context.params.items() if name != "json" and value not in ((), [])}
+    cells = run_cells(**settings)
+    if dry_run and not json:
+        for cell in cells:
+            print(
+                *cell["labels"].values(),
+                f"{cell['norm']} {show_number(cell['eps'])}",
+                f"n={cell['n']}",
+                sep="  ",
+            )
+    else:
+        sys.stdout.write(render(cells, "json" if json else "markdown"))
+    if any(cell.get("status") == "failed" for cell in cells):
+        raise typer.Exit(1)
+
+
+@app.command()
+def train(
+    defense: Annotated[list[str], Option(help="NAME or NAME:option=value,...")],
+    model: Annotated[Many, Option(help="The model to fine-tune.")] = None,
+    dataset: Annotated[Many, Option(help="The training set: a name, or a path with a folder for each class.")] = None,
+    out: Annotated[Path | None, Option(help="The safetensors file to write. Default: in the cache.")] = None,
+    suite: Suite = None,
+    seed: Seed = None,
+    device: Device = None,
+    plugin: Plugins = None,
+) -> None:
+    """Fine-tune a defense and print the path of its weights, for DEFENSE:checkpoint=FILE."""
+    from robench import api
+
+    try:
+        print(
+            api.train(
+                defense,
+                model=model,
+                dataset=dataset,
+                out=out,
+                suite=suite,
+                seed=seed,
+                device=device,
+                plugin=plugin,
+            )
+        )
+    except (FloatingPointError, RuntimeError) as error:
+        print(f"robench: training failed. {describe(error)}", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path] | None, Argument(help="Folders written by `run`. Default: runs.")] = None,
+    format: Annotated[str, Option(help="markdown, latex or json.")] = "markdown",
+    out: Annotated[Path | None, Option(help="A file to write in place of standard output.")] = None,
+) -> None:
+    """Print stored results as tables: defenses as rows, datasets as columns, and their mean."""
+    from robench import api
+
+    text = api.report(*folders or [], format=format)
+    if out:
+        write_atomically(out, text.encode())
+    else:
+        sys.stdout.write(text)
+
+
+@app.command("list")
+def list_entries(
+    kind: Annotated[str | None, Argument(help=f"One of: {', '.join(KINDS)}.")] = None, plugin: Plugins = None
+) -> None:
+    """Show what the installed plugins offer, and which of them are broken."""
+    from robench.cli.listing import print_entries
+
+    if kind and kind not in KINDS:
+        raise UsageError(f"Cannot list '{kind}'. {suggest(kind, KINDS)}")
+    print_entries(Registry(plugin or []), [kind] if kind else KINDS)

@@ -1,0 +1,1 @@
+"""From settings to cells, from cells to shards, and the store that keeps them."""

@@ -1,0 +1,140 @@
+"""A model, defense, attack or dataset that a user named: found, with its options checked and filled in."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from robench import options
+from robench.data import read_class_folders
+from robench.data.folders import SPLITS
+from robench.errors import UsageError, suggest
+from robench.grid.settings import Suite
+from robench.models.openclip import check_name, load_open_clip
+from robench.options import Spec
+from robench.plugins import Claim, Registry
+from robench.sources import source_digest
+from robench.training.contract import Finetune, Recipe
+from robench.units import parse_pixels, show_number
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    function: Callable[..., Any]
+    options: Mapping[str, Any]
+    """Every option of `function`."""
+    changed: Mapping[str, Any]
+    """The options that differ from what the bare name would get."""
+    note: str = ""
+    code: str = ""
+    """A hash of the plugin's source."""
+    location: str = ""
+    """Tells apart folders of the same name."""
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    """For a trained defense: the options of the training loop, or its checkpoint."""
+
+    @property
+    def label(self) -> str:
+        changed = ",".join(f"{key}={_show(value)}" for key, value in options.plain(self.changed).items())
+        return f"{self.name}:{changed}" if changed else self.name
+
+    @property
+    def all_options(self) -> dict[str, Any]:
+        return options.plain({**self.options, **self.recipe})
+
+    def identity(self) -> dict[str, Any]:
+        return {"name": self.name, "code": self.code, "options": options.fingerprint(self.options)}
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments, **self.options)
+
+
+def choose_model(spec: Spec, registry: Registry) -> Choice:
+    if spec.name in registry.claims["models"]:
+        return _from_claim(spec, registry.find("models", spec.name), {})
+    check_name(spec.name)
+    options.check_names(spec.name, spec.options, [])
+    return Choice(spec.name, partial(load_open_clip, spec.name), {}, {})
+
+
+def choose_dataset(spec: Spec, registry: Registry) -> Choice:
+    if spec.name in registry.claims["datasets"]:
+        return _from_claim(spec, registry.find("datasets", spec.name), {})
+    # Not resolve(): a link is shown by its own name.
+    path = Path(os.path.abspath(Path(spec.name).expanduser()))  # noqa: PTH100
+    if not (spec.name and path.is_dir()):
+        hint = suggest(spec.name, registry.claims["datasets"])
+        raise UsageError(f"The dataset '{spec.name}' is neither a folder nor a registered name. {hint}")
+    name = f"{path.parent.name}/{path.name}" if path.name.lower() in SPLITS else path.name
+    read = partial(read_class_folders, path)
+    return Choice(name, read, *_bind(spec.name, read, {}, spec.options), location=str(path))
+
+
+def choose_attack(spec: Spec, registry: Registry, suite: Suite) -> Choice:
+    return _from_claim(spec, registry.find("attacks", spec.name), suite.options.get(spec.name, {}))
+
+
+def choose_defense(spec: Spec, registry: Registry, suite: Suite) -> Choice:
+    claim, preset = registry.find("defenses", spec.name), suite.options.get(spec.name, {})
+    target = claim.load()
+    if not isinstance(target, Finetune):
+        return _from_claim(spec, claim, preset)
+
+    function, shared = target.make_loss, options.option_names(Recipe)
+    own = options.option_names(function)
+    options.check_names(spec.name, spec.options, [*own, *shared, "checkpoint"])
+    if "checkpoint" in spec.options:
+        recipe = {"checkpoint": _checkpoint(spec)}
+        return Choice(spec.name, function, {}, recipe, claim.entry.note, recipe=recipe)
+
+    def only(names: list[str], values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key in names}
+
+    options.check_names(spec.name, preset, [*own, *shared])
+    for layer in (suite.training, preset, spec.options):
+        parse_pixels(layer.get("eps", 0), "The training epsilon")
+    loop_preset = suite.training | only(shared, preset)
+    if "epochs" in spec.options:
+        loop_preset.pop("steps", None)
+    values, changed = _bind(spec.name, function, only(own, preset), only(own, spec.options))
+    recipe, changed_recipe = _bind(spec.name, Recipe, loop_preset, only(shared, spec.options))
+    code = _code(claim, function)
+    return Choice(spec.name, function, values, changed | changed_recipe, claim.entry.note, code, recipe=recipe)
+
+
+def _checkpoint(spec: Spec) -> Path:
+    path = Path(str(spec.options["checkpoint"])).expanduser()
+    if not path.is_file():
+        raise UsageError(f"The checkpoint '{spec.options['checkpoint']}' is not a file.")
+    if unused := [key for key in spec.options if key != "checkpoint"]:
+        raise UsageError(f"{spec.name} is not trained when it has a checkpoint: remove '{unused[0]}'.")
+    return path
+
+
+def _from_claim(spec: Spec, claim: Claim, preset: Mapping[str, Any]) -> Choice:
+    function = claim.load()
+    if not callable(function):
+        raise UsageError(f"'{spec.name}', from {claim.provider}, is not a function.")
+    values, changed = _bind(spec.name, function, preset, spec.options)
+    return Choice(spec.name, function, values, changed, claim.entry.note, _code(claim, function))
+
+
+def _bind(
+    owner: str, function: Callable[..., Any], preset: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All options, and those among them that the user changed."""
+    values = options.bind(owner, function, {**preset, **given})
+    usual = options.defaults(owner, function, preset)
+    return values, {key: value for key, value in values.items() if key not in usual or usual[key] != value}
+
+
+def _code(claim: Claim, function: Callable[..., Any]) -> str:
+    # A function handed over directly may have been configured by the module that registers it.
+    return source_digest(function) if isinstance(claim.entry.target, str) else source_digest(function, claim.plugin)
+
+
+def _show(value: object) -> str:
+    return show_number(value) if isinstance(value, float) else str(value)

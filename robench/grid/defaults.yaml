@@ -1,0 +1,5 @@
+# What a run takes where neither the user nor the suite says otherwise.
+model: ViT-B-32/openai
+defense: none
+attack: pgd20
+eps: 1/255

@@ -1,0 +1,148 @@
+"""Attack samples on a defended model, and let the judge turn the outcome into records."""
+
+import copy
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, cast
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from robench.data import Sample
+from robench.data.images import ImageLoader
+from robench.errors import AttackError
+from robench.files import digest
+from robench.grid.defended import Defended
+from robench.grid.plan import Cell, Data, Job
+from robench.grid.store import Record, Shard
+from robench.models import Embedder
+from robench.models.fast import FastTower, accelerate
+from robench.search import Batch, Objective, Outcome, Seeds
+from robench.sources import source_digest
+from robench.tasks import judge
+from robench.tasks.zeroshot import ZeroShot
+
+# Cosines of one model differ by about 1e-6 between machines.
+_PROBE_TOLERANCE = 2e-5
+
+
+class Subject:
+    """A defended model in the run's precision, with its fast path. All its datasets share it."""
+
+    def __init__(self, defended: Defended, job: Job) -> None:
+        settings, on_gpu = job.settings, job.device.type == "cuda"
+        self.defended, self.device, self.compile = defended, job.device, settings.compile
+        self.precision = settings.precision or ("fp16" if on_gpu else "fp32")
+        self.dtype = torch.float64 if self.precision == "fp64" else torch.float32
+        self.model = copy.deepcopy(defended.model).double() if self.precision == "fp64" else defended.model
+        width, height = self.model.resize(Image.new("RGB", (256, 256))).size
+        self.noise = Seeds.of(0, range(2)).uniform(3, height, width).to(self.device, self.dtype)
+        # On a CPU a larger batch of large images is no faster, and takes gigabytes.
+        self.batch_size = settings.batch_size or (128 if on_gpu else min(256, max(4, 2**20 // (width * height))))
+
+    @cached_property
+    def fast(self) -> Embedder:
+        half = self.precision == "fp16"
+        return accelerate(self.model, self.noise, half=half, compile=self.compile, batch_size=self.batch_size)
+
+
+class Evaluation:
+    """A subject on one dataset. All attacks and budgets share its prompts and its clean predictions."""
+
+    def __init__(self, subject: Subject, data: Data, load: ImageLoader) -> None:
+        self.subject, self.data, self.load = subject, data, load
+        self.plain = ZeroShot(subject.model, data.dataset.classes, data.templates, subject.batch_size)
+        self.probe = self._probe()
+        self._clean: dict[Sample, int] = {}
+
+    def identity(self, cell: Cell) -> dict[str, Any]:
+        """All that decides a record, apart from the sample itself."""
+        return {
+            "model": self.subject.defended.identity,
+            "attack": cell.attack.identity(),
+            "budget": [cell.budget.norm, cell.budget.eps],
+            "prompts": digest([list(self.data.dataset.classes), self.data.templates]),
+            "precision": self.subject.precision,
+            "seed": cell.job.settings.seed,
+            "code": source_digest(Evaluation),
+        }
+
+    def matches(self, probe: Sequence[float]) -> bool:
+        pairs = zip(probe, self.probe, strict=True)
+        return all(abs(theirs - ours) <= _PROBE_TOLERANCE for theirs, ours in pairs)
+
+    @cached_property
+    def obstacle(self) -> tuple[str, str] | None:
+        return judge.obstacle(self.subject.model, self.load(self.data.samples[:2]))
+
+    def shard(self, cell: Cell, samples: list[Sample]) -> Shard:
+        images = self.load(samples)
+        if new := [row for row, sample in enumerate(samples) if sample not in self._clean]:
+            self._clean.update(zip([samples[row] for row in new], self.plain.predict(images[new]), strict=True))
+        rows = [row for row, sample in enumerate(samples) if self._clean[sample] == sample.label]
+        right, images = [samples[row] for row in rows], images[rows]
+
+        task, started = self.plain.on(self.subject.fast), time.perf_counter()
+        try:
+            outcome, sizes, flags = self._attack(cell, task, right, images)
+        except AttackError:
+            if not (isinstance(task.fast.tower, FastTower) and task.fast.tower.is_half):
+                raise
+            task = self.plain  # the fault may lie in float16's range
+            outcome, sizes, flags = self._attack(cell, task, right, images)
+        seconds = time.perf_counter() - started
+        if not self.matches(self._probe()):
+            raise AttackError("The model answers differently after the attack: it is random, or was changed.")
+
+        stages = {name: set(attacked) for name, attacked in outcome.stages.items()}
+        predictions = self.plain.predict(outcome.images) if right else []
+        findings = {
+            sample: (
+                predictions[row],
+                sizes[row],
+                [name for name in stages if row in stages[name]],
+                outcome.sources[row] if outcome.sources else None,
+            )
+            for row, sample in enumerate(right)
+        }
+        records = [
+            Record(
+                sample.id,
+                self.data.keys[sample],
+                sample.label,
+                self._clean[sample],
+                *findings.get(sample, (None, None, [], None)),
+            )
+            for sample in samples
+        ]
+        return Shard(records, seconds, self._path(task), list(stages), flags, self.probe)
+
+    def _attack(
+        self, cell: Cell, task: ZeroShot, samples: list[Sample], images: Tensor
+    ) -> tuple[Outcome, list[float], list[str]]:
+        if not samples:
+            return Outcome(images), [], []
+        labels = torch.tensor([task.column_of_label[sample.label] for sample in samples], device=images.device)
+        seeds = Seeds.of(cell.job.settings.seed, [sample.id for sample in samples], images.device)
+        watched = judge.Watched(task)
+        with torch.random.fork_rng(), torch.enable_grad():
+            torch.manual_seed(seeds.values[0])  # for an attack that draws from torch's own generator
+            # The attack gets a copy, so that it cannot move the images that it is measured against.
+            result = cell.attack(cast(Objective, watched), Batch(images.clone(), labels), cell.budget, seeds)
+        outcome = result if isinstance(result, Outcome) else Outcome(result)
+        sizes = judge.measure(outcome.images, images, cell.budget).tolist()
+        if watched.saw_non_finite:
+            raise AttackError("The attack was given NaN or infinite gradients, so its survivors prove nothing.")
+        return outcome, sizes, ["zero-gradient"] if watched.saw_zero else []
+
+    @torch.no_grad()
+    def _probe(self) -> list[float]:
+        logits = self.plain.exact_logits(self.subject.noise[:1])
+        return (logits[0, :16] / self.subject.model.logit_scale).nan_to_num().tolist()
+
+    def _path(self, task: ZeroShot) -> str:
+        if task.fast is task.model:
+            return "plain-fp64" if self.subject.precision == "fp64" else "plain-fp32"
+        return f"fast-{self.subject.precision}" + ("-compiled" if task.compiled else "")

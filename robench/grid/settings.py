@@ -1,0 +1,165 @@
+"""A run's settings, from flags, a YAML grid, a suite and the defaults, in that order of precedence."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainValidator,
+    PositiveInt,
+    ValidationError,
+)
+
+from robench import progress
+from robench.errors import UsageError, suggest
+from robench.options import Spec, parse_specs
+from robench.plugins import Registry
+from robench.units import parse_number, parse_pixels
+
+_DEFAULTS = Path(__file__).with_name("defaults.yaml")
+_DEMO = "demo"
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path | int | float) else value
+
+
+def _split_numbers(value: Any) -> list[str]:
+    return [part.strip() for item in _as_list(value) for part in str(item).split(",")]
+
+
+def _has_slot(template: str) -> str:
+    if "{}" not in template:
+        raise UsageError(f"The template '{template}' has no {{}} for the class's name.")
+    return template
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+_Specs = Annotated[list[Spec], PlainValidator(parse_specs)]
+_UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class Settings(BaseModel):
+    """The keys of a grid file, which are also the flags of `robench run`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    suite: str | Path | None = None
+    model: _Specs = []
+    defense: _Specs = []
+    attack: _Specs = []
+    dataset: _Specs = []
+    train_dataset: _Specs = []
+    eps: Annotated[list[str], BeforeValidator(_split_numbers)] = []
+    norm: Annotated[Literal["linf", "l2"], BeforeValidator(_lower)] = "linf"
+    n: PositiveInt | None = None
+    template: Annotated[list[Annotated[str, AfterValidator(_has_slot)]], BeforeValidator(_as_list)] = []
+    seed: int = 0
+    batch_size: PositiveInt | None = None
+    device: str | None = None
+    precision: Literal["fp16", "fp32", "fp64"] | None = None
+    compile: bool | None = None
+    plugin: Annotated[list[_UserPath], BeforeValidator(_as_list)] = []
+    out: _UserPath = Path("runs")
+
+    def epsilons(self) -> list[float]:
+        values = [parse_pixels(eps, "Epsilon") if self.norm == "linf" else parse_number(eps) for eps in self.eps]
+        if min(values) < 0:
+            raise UsageError("Epsilon cannot be negative.")
+        return list(dict.fromkeys(values))
+
+
+class Suite(Settings):
+    """A protocol: settings, and the options that defenses and attacks start from."""
+
+    training: dict[str, Any] = {}
+    """For every trained defense."""
+    options: dict[str, dict[str, Any]] = {}
+    """By the name of a defense or an attack."""
+
+
+def read_settings(grid: str | Path | None, flags: Mapping[str, Any]) -> Settings:
+    layers = [_read_yaml(Path(grid), Settings)] if grid else []
+    return _merge(Settings, *layers, _validate(Settings, flags, "The settings"))
+
+
+def complete(settings: Settings, registry: Registry) -> list[Suite]:
+    """The full settings of each model in the run."""
+    suite = settings.suite
+    if not (suite or settings.model or settings.dataset or settings.train_dataset):
+        suite = _DEMO
+        progress.say(
+            "No model, dataset or suite is named, so this is the demo suite. For the real thing:\n"
+            "  robench run --model ViT-B-32/openai --dataset PATH/test --train-dataset PATH/train "
+            "--defense DEFENSE --attack ATTACK"
+        )
+    completed = []
+    for model in _with_suite(settings, suite, registry).model:
+        # A model with a suite of its own name, as the demo has, needs that suite's epsilon and learning rate.
+        own = model.name if model.name in registry.claims["suites"] else None
+        full = _with_suite(settings, suite or own, registry)
+        completed.append(full.model_copy(update={"model": [model], "suite": suite or own}))
+    return completed
+
+
+def _with_suite(settings: Settings, suite: str | Path | None, registry: Registry) -> Suite:
+    layers: list[Settings] = [_read_yaml(_DEFAULTS, Suite)]
+    if suite:
+        is_file = str(suite).lower().endswith((".yaml", ".yml"))
+        layers.append(_read_yaml(Path(suite if is_file else registry.find("suites", str(suite)).load()()), Suite))
+    return _merge(Suite, *layers, settings)
+
+
+def _merge(kind: type[Any], *layers: Settings) -> Any:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        given = {key: getattr(layer, key) for key in layer.model_fields_set}
+        # An epsilon means nothing in another norm: 1/255 in L2 would make any model look robust.
+        if kind is Suite and given.get("norm", merged.get("norm", "linf")) != merged.get("norm", "linf"):
+            merged.pop("eps", None)
+        merged |= given
+    return kind.model_construct(**merged)
+
+
+def _validate(kind: type[Settings], values: Mapping[str, Any], source: str) -> Any:
+    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    for key in values:
+        if key not in kind.model_fields:
+            raise UsageError(f"{source}: unknown key '{key}'. {suggest(key, kind.model_fields)}")
+        if isinstance(values[key], list | tuple) and not values[key]:
+            raise UsageError(f"{source}: '{key}' is an empty list.")
+    try:
+        return kind.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(f"{source}: {problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}.") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML keeps only the last of a repeated key, and users repeat keys as they repeat flags."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        for key, times in Counter(str(key.value) for key, _ in node.value).items():
+            if times > 1:
+                raise yaml.YAMLError(f"'{key}' is set twice. Write a list: {key}: [first, second]")
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path, kind: type[Settings]) -> Any:
+    try:
+        with path.open("rb") as file:
+            values = yaml.load(file, _Loader)
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot read {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must hold `key: value` lines, with the names of `robench run`'s flags.")
+    return _validate(kind, values, str(path))

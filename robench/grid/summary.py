@@ -1,0 +1,95 @@
+"""Per-sample records -> the row that `--json` prints and tables are made from."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from robench.files import digest
+from robench.grid.defended import Defended
+from robench.grid.plan import Cell
+from robench.grid.store import Record, Shard
+from robench.tasks.zeroshot import ZeroShot
+
+_VERSIONS = {package: version(package) for package in ("robench", "torch", "open_clip_torch")}
+
+
+def describe_cell(cell: Cell) -> dict[str, Any]:
+    """The fields that are known before any work."""
+    job, data = cell.job, cell.data
+    choices = {"model": job.model, "defense": cell.defense, "attack": cell.attack, "dataset": data.choice}
+    return {
+        **{kind: choice.name for kind, choice in choices.items()},
+        "eps": cell.budget.eps,
+        "norm": cell.budget.norm,
+        "n": len(data.samples),
+        "metric": ZeroShot.metric,
+        "seed": job.settings.seed,
+        "templates": data.templates,
+        **{f"{kind}_options": choice.all_options for kind, choice in choices.items()},
+        "labels": {kind: choice.label for kind, choice in choices.items()},
+        "notes": [choice.note for choice in choices.values() if choice.note],
+    }
+
+
+def summary_key(cell: Cell) -> str:
+    """What the user asked for. A later answer to the same request replaces the earlier one in reports."""
+    fields, train_data = describe_cell(cell), cell.job.train_data
+    request = [fields[name] for name in ("labels", "eps", "norm", "seed", "templates")]
+    if train_data and "eps" in cell.defense.recipe:
+        request += [train_data.choice.label, train_data.choice.location, str(cell.job.settings.suite)]
+    return digest([*request, cell.data.choice.location])
+
+
+def unfinished(cell: Cell, defended: Defended | None, status: str, reason: str, flags: list[str]) -> dict[str, Any]:
+    """A cell that failed or is n/a. It has no figures, so that none can be mistaken for a result."""
+    return _row(cell, defended, {"status": status, "reason": reason, "flags": flags})
+
+
+def finished(cell: Cell, defended: Defended, done: Mapping[str, tuple[Record, Shard]]) -> dict[str, Any]:
+    records, shards = zip(*(done[key] for key in cell.data.keys.values()), strict=True)
+    distinct = list({id(shard): shard for shard in shards}.values())
+    attacked = [record for record in records if record.attacked is not None]
+    broken = [record for record in attacked if not record.robust]
+    metrics: dict[str, Any] = {"success_rate": len(broken) / len(attacked) if attacked else None}
+    if stages := list(dict.fromkeys(stage for shard in distinct for stage in shard.stages)):
+        metrics["stages"] = {
+            stage: {
+                "attacked": sum(stage in record.stages for record in attacked),
+                "broke": sum(stage == record.source for record in broken),
+            }
+            for stage in stages
+        }
+
+    flags = {flag for shard in distinct for flag in shard.flags}
+    if cell.budget.eps > 0 and attacked and not any(record.size for record in attacked):
+        flags.add("unperturbed")
+    if defended.training.get("defense", cell.defense.name) != cell.defense.name:
+        flags.add("other-defense")
+    if all(name.isdigit() for name in cell.data.dataset.classes):
+        flags.add("numeric-classes")
+    figures = {
+        "clean": len(attacked) / len(records),
+        "robust": (len(attacked) - len(broken)) / len(records),
+        "status": "done",
+        "flags": sorted(flags),
+        "seconds": round(sum(shard.seconds / len(shard.records) for shard in shards), 6),
+        "metrics": metrics,
+        "paths": sorted({shard.path for shard in distinct}),
+    }
+    return _row(cell, defended, figures)
+
+
+def _row(cell: Cell, defended: Defended | None, figures: dict[str, Any]) -> dict[str, Any]:
+    fields, data = describe_cell(cell), cell.data
+    leading = {name: fields[name] for name in ("model", "defense", "attack", "dataset", "eps", "n", "metric")}
+    blank: dict[str, Any] = dict.fromkeys(("clean", "robust", "status", "flags", "seconds", "reason"))
+    fingerprints = {
+        "defense": defended.identity if defended else None,
+        "dataset": digest([list(data.dataset.classes), data.templates, sorted(data.keys.values())]),
+    }
+    provenance = {
+        "training": defended.training if defended else {},
+        "fingerprints": fingerprints,
+        "versions": _VERSIONS,
+    }
+    return leading | blank | {"metrics": {}, "paths": []} | figures | fields | provenance

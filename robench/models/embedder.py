@@ -1,0 +1,104 @@
+"""A two-tower model that takes pixels in [0, 1], so that epsilon always means pixels."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class Tower(nn.Module):
+    """A vision network with its input normalisation."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, visual: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.visual = visual
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.visual((images - self.mean) / self.std)
+        return output[0] if isinstance(output, tuple) else output  # CoCa's tower also returns its tokens
+
+
+class Embedder(nn.Module):
+    """Maps images and texts into one space. A defense returns a changed copy, made by a `with_` method."""
+
+    def __init__(
+        self,
+        tower: nn.Module,
+        text: Callable[[Sequence[str]], Tensor],
+        *,
+        logit_scale: float,
+        resize: Callable[[Image], Image],
+    ) -> None:
+        super().__init__()
+        self.before = nn.Sequential()
+        self.tower = tower
+        self.after = nn.Sequential()
+        self.text = text
+        self.logit_scale = logit_scale
+        self.resize = resize
+
+    def encode_image(self, images: Tensor) -> Tensor:
+        """[N, 3, H, W] in [0, 1] -> [N, D], not normalised."""
+        return self.after(self.tower(self.before(images)))
+
+    def encode_text(self, texts: Sequence[str]) -> Tensor:
+        """[len(texts), D], of unit length."""
+        return self.text(texts)
+
+    def with_input(self, transform: Transform) -> Self:
+        """This model with `transform` applied to its pixels first."""
+        return self._with(before=nn.Sequential(_as_module(transform), *self.before))
+
+    def with_output(self, transform: Transform) -> Self:
+        """This model with `transform` applied to its image embeddings."""
+        return self._with(after=nn.Sequential(*self.after, _as_module(transform)))
+
+    def with_tower(self, tower: nn.Module) -> Self:
+        """This model with another network from pixels in [0, 1] to embeddings."""
+        return self._with(tower=tower)
+
+    def with_logit_scale(self, scale: float) -> Self:
+        return self._with(logit_scale=scale)
+
+    def clone(self) -> Self:
+        """A copy whose image side can be changed in place. The frozen text tower is shared."""
+        return copy.deepcopy(self, {id(shared): shared for shared in (self.text, self.resize)})
+
+    def fingerprint(self) -> str:
+        """A hash of the weights as they are in memory, and of the preprocessing."""
+        hasher = hashlib.sha256(repr((self.logit_scale, self.resize)).encode())
+        for name, value in [*self.named_parameters(), *self.named_buffers()]:
+            hasher.update(name.encode())
+            hasher.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        return hasher.hexdigest()[:32]
+
+    def _with(self, **parts: object) -> Self:
+        model = copy.copy(self)
+        model._modules = dict(self._modules)  # a shallow copy would share the table of children
+        for name, part in parts.items():
+            setattr(model, name, part)
+        return model
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Transform) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+def _as_module(transform: Transform) -> nn.Module:
+    return transform if isinstance(transform, nn.Module) else _Function(transform)

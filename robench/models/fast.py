@@ -1,0 +1,95 @@
+"""The fast path: a lean tower, in half precision and compiled where that pays. Only attacks use it."""
+
+import copy
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robench.models.embedder import Embedder, Tower
+from robench.models.vit import LeanViT
+
+# Compiling ViT-B/32 takes about as long as this many eager passes lose. Waiting that long before compiling
+# spares short jobs, and costs a long job at most one more compilation's time.
+_PASSES_BEFORE_COMPILING = 2000
+# The length of each sample's gradient where it enters the tower. It shrinks on its way to the pixels, and
+# this keeps it clear of both ends of float16's range.
+_GRADIENT_LENGTH = 64.0
+_BUCKETS = 8
+
+
+class FastTower(nn.Module):
+    """Takes and returns full-precision tensors, whatever the precision inside."""
+
+    def __init__(self, tower: Tower, *, half: bool, compile: bool | None, batch_size: int) -> None:
+        super().__init__()
+        if half:
+            tower = copy.deepcopy(tower)
+            tower.visual.half()
+        self.lean = LeanViT(tower)
+        self.is_half = half
+        self.compiled = False
+        self._on_gpu = tower.mean.is_cuda
+        patience = _PASSES_BEFORE_COMPILING if self._on_gpu else math.inf
+        self._eager_passes_left = {True: 0, False: math.inf, None: patience}[compile]
+        self._bucket = max(2, math.ceil(batch_size / _BUCKETS))
+        self._forward = self.lean.forward
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.compiled and self._eager_passes_left <= 0:
+            # "reduce-overhead" replays a CUDA graph for each batch size that it meets.
+            self._forward = torch.compile(self.lean.forward, mode="reduce-overhead" if self._on_gpu else None)
+            self.compiled = True
+        self._eager_passes_left -= 1
+        if not (self.is_half or self.compiled):
+            return self._forward(images)
+        images = images.view_as(images)  # a tensor of our own to hang a hook on
+        inner = self._in_buckets(images) if self.compiled else self._forward(images)
+        # A copy, because a CUDA graph overwrites its outputs when it is replayed.
+        embeddings = inner.to(images.dtype, copy=True)
+        if embeddings.requires_grad and images.requires_grad:
+            _rescale_gradients(images, embeddings)
+        return embeddings
+
+    def _in_buckets(self, images: Tensor) -> Tensor:
+        """Pad the batch to one of a few sizes, so that one compilation and a few graphs serve the whole job."""
+        padded = F.pad(images, (0, 0, 0, 0, 0, 0, 0, -len(images) % self._bucket))
+        torch._dynamo.maybe_mark_dynamic(padded, 0)
+        return self._forward(padded)[: len(images)]
+
+
+def _rescale_gradients(images: Tensor, embeddings: Tensor) -> None:
+    """Give each sample's gradient a fixed size between `embeddings` and `images`, and its true size outside.
+
+    A confident sample's gradient would otherwise round to zero in float16, and the sample would look robust.
+    """
+    sizes: list[Tensor] = []
+
+    def enter(gradient: Tensor) -> Tensor:
+        largest = gradient.abs().amax(1, keepdim=True).clamp(min=torch.finfo(gradient.dtype).tiny)
+        gradient = gradient / largest  # first, so that the squares in the norm cannot underflow
+        length = gradient.norm(dim=1, keepdim=True).clamp(min=1) / _GRADIENT_LENGTH
+        sizes.append(largest * length)
+        return gradient / length
+
+    embeddings.register_hook(enter)
+    images.register_hook(lambda gradient: gradient * sizes.pop()[:, :, None, None])
+
+
+def accelerate(
+    model: Embedder, example: Tensor, *, half: bool = False, compile: bool | None = False, batch_size: int = 1
+) -> Embedder:
+    """`model` on the fast path, or `model` itself if the fast path does not know its tower.
+
+    The transforms that a defense put around the tower stay as they are. `example` holds a few images on which
+    both versions must agree.
+    """
+    tower = model.tower
+    if type(model) is not Embedder or not isinstance(tower, Tower) or not LeanViT.knows(tower):
+        return model
+    with torch.no_grad():
+        expected, lean = model.encode_image(example), model.with_tower(LeanViT(tower)).encode_image(example)
+    if not (lean - expected).norm() <= 1e-3 * expected.norm():
+        return model
+    return model.with_tower(FastTower(tower, half=half, compile=compile, batch_size=batch_size))

@@ -1,0 +1,21 @@
+"""A table as GitHub's markdown, padded so that it reads in a terminal too."""
+
+import re
+
+from robench.tables.layout import Table
+
+# An underscore inside a word is not markup, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~$&]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?=.)")
+
+
+def markdown(table: Table) -> str:
+    lines = [[_escape(text) for text in line] for line in (table.header, *table.rows)]
+    first, *others = (max(4, *map(len, column)) for column in zip(*lines, strict=True))
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
+    grid = ["| " + " | ".join([name.ljust(first), *map(str.rjust, figures, others)]) + " |" for name, *figures in lines]
+    notes = [f"- {_escape(note)}" for note in table.notes]
+    return "\n".join([f"**{_escape(table.title)}**", "", *grid, "", *notes, ""])
+
+
+def _escape(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,1 @@
+"""A task binds a defended model to a dataset. It gives attacks their objective, and judges what they return."""

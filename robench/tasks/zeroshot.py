@@ -1,0 +1,122 @@
+"""Zero-shot classification: an image gets the class whose prompts it is closest to."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from robench.errors import AttackError, UsageError
+from robench.models.embedder import Embedder
+from robench.models.fast import FastTower
+
+# A change of batch shape moves a float32 cosine by about 1e-7.
+_ROUNDING = 2e-6
+
+
+def embed_prompts(model: Embedder, classes: Sequence[str], templates: Sequence[str]) -> Tensor:
+    """[classes, templates, D], of unit length."""
+    prompts = [template.replace("{}", name) for name in classes for template in templates]
+    return model.encode_text(prompts).unflatten(0, (len(classes), len(templates)))
+
+
+class ZeroShot:
+    """The `Objective` of classification. `model` is the judge's.
+
+    Classes that share a name, as two pairs in ImageNet do, share one column of the logits, which belongs to the
+    first of them, as under argmax. With a column each, the pair would tie, and its margin have no gradient.
+    """
+
+    metric = "accuracy"
+    exits_early = True
+
+    def __init__(self, model: Embedder, classes: Sequence[str], templates: Sequence[str], batch_size: int) -> None:
+        self.model, self.fast, self.batch_size = model, model, batch_size
+        first = {name: label for label, name in reversed(list(enumerate(classes)))}
+        names = sorted(first, key=first.__getitem__)
+        self.classes = len(names)
+        self.label_of_column = [first[name] for name in names]
+        self.column_of_label = {label: column for column, label in enumerate(self.label_of_column)}
+        with _full_precision():
+            self.head = F.normalize(embed_prompts(model, names, templates).mean(1), dim=-1)  # [classes, D]
+        _check_distinct(self.head, names)
+
+    def on(self, fast: Embedder) -> "ZeroShot":
+        """This task with `fast` as the model that attacks query."""
+        task = copy.copy(self)
+        task.fast = fast
+        return task
+
+    @property
+    def compiled(self) -> bool:
+        return isinstance(self.fast.tower, FastTower) and self.fast.tower.compiled
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self._logits(self.fast, images)
+
+    def exact_logits(self, images: Tensor) -> Tensor:
+        with _full_precision():
+            return self._logits(self.model, images)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """log(exp(cross-entropy) - 1).
+
+        It orders points as cross-entropy does and its gradient points the same way, so attacks take the same
+        steps. Cross-entropy itself rounds to zero on a confident sample, gradient and all.
+        """
+        true, others = _split(logits, labels)
+        return others.logsumexp(1) - true
+
+    def margin(self, logits: Tensor, labels: Tensor) -> Tensor:
+        true, others = _split(logits, labels)
+        return others.amax(1) - true
+
+    @torch.no_grad()
+    def fooled(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.margin(self.exact_logits(images), labels) > _ROUNDING * self.model.logit_scale
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> list[int]:
+        """The judge's verdict: each image's class, as a label of the dataset."""
+        logits = self.exact_logits(images)
+        if not logits.isfinite().all():
+            raise AttackError("The defended model returned NaN or infinite logits.")
+        return [self.label_of_column[column] for column in logits.argmax(1).tolist()]
+
+    def _logits(self, model: Embedder, images: Tensor) -> Tensor:
+        if len(images) > self.batch_size:
+            return torch.cat([self._logits(model, chunk) for chunk in images.split(self.batch_size)])
+        if len(model.before):
+            images = images.clone()  # a defense may write to its input
+        return model.logit_scale * F.normalize(model.encode_image(images), dim=-1) @ self.head.T
+
+
+def _split(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The true class's logit, and the logits with that class left out."""
+    return logits.gather(1, labels[:, None])[:, 0], logits.scatter(1, labels[:, None], -torch.inf)
+
+
+def _check_distinct(head: Tensor, names: Sequence[str]) -> None:
+    _, groups, counts = head.unique(dim=0, return_inverse=True, return_counts=True)
+    if counts.max() > 1:
+        first, second = (groups == counts.argmax()).nonzero()[:2, 0].tolist()
+        raise UsageError(
+            f"The model reads the prompts for '{names[first]}' and '{names[second]}' as the same text. "
+            "Is the template so long that the name is cut off?"
+        )
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Turn off TF32, which cuDNN uses by default and a plugin may have turned on for matmuls."""
+    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    before = [setting.fp32_precision for setting in settings]
+    for setting in settings:
+        setting.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for setting, value in zip(settings, before, strict=True):
+            setting.fp32_precision = value

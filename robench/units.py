@@ -1,0 +1,29 @@
+"""Numbers as this field writes them: in 255ths."""
+
+from fractions import Fraction
+
+from robench.errors import UsageError
+
+
+def parse_number(text: str) -> float:
+    """Read 0.5, 1e-3 or 4/255."""
+    top, slash, bottom = text.partition("/")
+    try:
+        return float(Fraction(top) / Fraction(bottom if slash else 1))
+    except (ValueError, ZeroDivisionError):
+        raise UsageError(f"'{text}' is not a number such as 0.5 or 4/255.") from None
+
+
+def parse_pixels(value: object, what: str) -> float:
+    """Read an L-infinity size, which papers quote in 255ths and robench takes on the scale of [0, 1]."""
+    number = parse_number(str(value))
+    if number > 1 or (number == 1 and "/" not in str(value)):
+        raise UsageError(f"{what} {value} is on pixels in [0, 1]: did you mean {number:g}/255?")
+    return number
+
+
+def show_number(number: float) -> str:
+    """8/255 for what was written so, and else the decimal."""
+    steps = round(number * 255, 2)
+    is_fraction = abs(steps - number * 255) < 1e-9 and round(number, 8) != number
+    return f"{steps:g}/255" if is_fraction else f"{number:.10g}"
