@@ -13,7 +13,7 @@ from robench.files import write_atomically
 from robench.plugins import KINDS, Registry
 
 app = typer.Typer(
-    help="Benchmark the adversarial robustness of vision-language models. Try: robench run --defense maxexp --attack aa",
+    help="Adversarial robustness of vision-language models. Try: robench run --defense maxexp --attack aa",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -24,6 +24,8 @@ from robench.sources import source_digest
 from robench.tasks import judge
 from robench.tasks.zeroshot import ZeroShot
 
+# Enough samples wait behind a batch to refill it, and few enough that an interruption loses little.
+_BATCHES_PER_SHARD = 4
 # Cosines of one model differ by about 1e-6 between machines.
 _PROBE_TOLERANCE = 2e-5
 
@@ -77,7 +79,12 @@ class Evaluation:
     def obstacle(self) -> tuple[str, str] | None:
         return judge.obstacle(self.subject.model, self.load(self.data.samples[:2]))
 
-    def shard(self, cell: Cell, samples: list[Sample]) -> Shard:
+    def shards(self, cell: Cell, samples: list[Sample]) -> Iterator[Shard]:
+        size = _BATCHES_PER_SHARD * self.subject.batch_size
+        for start in range(0, len(samples), size):
+            yield self._shard(cell, samples[start : start + size])
+
+    def _shard(self, cell: Cell, samples: list[Sample]) -> Shard:
         images = self.load(samples)
         if new := [row for row, sample in enumerate(samples) if sample not in self._clean]:
             self._clean.update(zip([samples[row] for row in new], self.plain.predict(images[new]), strict=True))

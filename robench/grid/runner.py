@@ -17,9 +17,6 @@ from robench.grid.plan import Cell, Job
 from robench.grid.store import Record, Shard, Store
 from robench.models import Embedder
 
-# Enough samples wait behind a batch to refill it, and few enough that an interruption loses little.
-_BATCHES_PER_SHARD = 4
-
 Row = dict[str, Any]
 Result = tuple[Cell, Row, list[str]]
 """A cell, its summary, and the shard files that the summary was made from."""
@@ -104,9 +101,7 @@ def _run_cell(
     if missing and evaluation.obstacle:
         flag, reason = evaluation.obstacle
         return summary.unfinished(cell, defended, "failed", reason, [flag]), []
-    size = _BATCHES_PER_SHARD * evaluation.subject.batch_size
-    for start in range(0, len(missing), size):
-        shard = evaluation.shard(cell, missing[start : start + size])
+    for shard in evaluation.shards(cell, missing):
         take(store.add_shard(identity, shard), shard)
     return summary.finished(cell, defended, done), files
 

@@ -61,7 +61,7 @@ def _escape(text: str) -> str:
 def _character(character: str) -> str:
     if character in _ESCAPES or " " <= character <= "~":
         return _ESCAPES.get(character, character)
-    base, *marks = unicodedata.normalize("NFD", character)
+    base, *marks = list(unicodedata.normalize("NFD", character))
     if base.isascii() and len(marks) == 1 and marks[0] in _ACCENTS:
         return rf"\{_ACCENTS[marks[0]]}{{{base}}}"
     letter = unicodedata.name(character, "").removeprefix("GREEK SMALL LETTER ").lower()
