@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from robench.errors import AttackError, NotApplicable, UsageError
+from robench.errors import CellError, NotApplicable, UsageError
 from robench.plugins import Entry, hookimpl
 
 if TYPE_CHECKING:
     from robench.api import report, run, train
 
-__all__ = ["AttackError", "Entry", "NotApplicable", "UsageError", "hookimpl", "report", "run", "train"]
+__all__ = ["CellError", "Entry", "NotApplicable", "UsageError", "hookimpl", "report", "run", "train"]
 
 
 def __getattr__(name: str) -> Any:

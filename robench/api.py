@@ -45,7 +45,7 @@ def train(defense: Any, *, dataset: Any = None, out: str | Path | None = None, *
 
     `settings` may name the model, suite, seed, device and plugin files.
     """
-    given = read_settings(None, {"defense": defense, "train_dataset": dataset, **settings})
+    given = read_settings(None, {"defense": defense, "dataset": dataset, "train_dataset": dataset, **settings})
     if out is not None and Path(out).is_dir():
         raise UsageError(f"{out} is a folder. Name the file to write, such as {Path(out, 'weights.safetensors')}.")
     with progress.display():

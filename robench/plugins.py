@@ -13,7 +13,7 @@ from typing import Any
 
 import pluggy
 
-from robench.errors import UsageError, describe, suggest
+from robench.errors import UsageError, as_bad_input, describe, suggest
 from robench.files import digest
 
 KINDS = ("defenses", "attacks", "models", "datasets", "suites")
@@ -66,11 +66,8 @@ class Claim:
 
     def load(self) -> Any:
         target = self.entry.target
-        try:
+        with as_bad_input(f"'{self.entry.name}', from {self.provider}, does not load."):
             return pkgutil.resolve_name(target) if isinstance(target, str) else target
-        except (Exception, SystemExit) as error:
-            message = f"'{self.entry.name}', from {self.provider}, does not load. {describe(error)}"
-            raise UsageError(message) from error
 
 
 class Registry:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from robench.errors import UsageError, describe, suggest
+from robench.errors import UsageError, suggest
 from robench.files import write_atomically
 from robench.plugins import KINDS, Registry
 
@@ -101,22 +101,8 @@ def train(
     """Fine-tune a defense and print the path of its weights, for DEFENSE:checkpoint=FILE."""
     from robench import api
 
-    try:
-        print(
-            api.train(
-                defense,
-                model=model,
-                dataset=dataset,
-                out=out,
-                suite=suite,
-                seed=seed,
-                device=device,
-                plugin=plugin,
-            )
-        )
-    except (FloatingPointError, RuntimeError) as error:
-        print(f"robench: training failed. {describe(error)}", file=sys.stderr)
-        raise typer.Exit(1) from None
+    settings = {"model": model, "suite": suite, "seed": seed, "device": device, "plugin": plugin}
+    print(api.train(defense, dataset=dataset, out=out, **settings))
 
 
 @app.command()

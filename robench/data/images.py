@@ -35,8 +35,10 @@ class ImageLoader:
     def _decode(self, sample: Sample) -> Tensor:
         """[H, W, 3] bytes."""
         try:
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(sample.read())))
-            if image.mode.startswith("I;16"):  # Pillow would clip 16-bit values at 255
+            file = Image.open(io.BytesIO(sample.read()))
+            image = ImageOps.exif_transpose(file)
+            # Pillow would clip 16-bit values at 255.
+            if image.mode.startswith("I;16") or (image.mode == "I" and file.format in ("PNG", "PPM")):
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             elif image.mode in ("I", "F"):
                 raise ValueError("its 32-bit pixels have no fixed range")

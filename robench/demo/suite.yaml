@@ -1,6 +1,6 @@
 model: demo
 dataset: demo
-train_dataset: demo:split=train
+train_dataset: demo
 eps: 8/255
 n: 100
 training:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +42,14 @@ class Choice:
         return f"{self.name}:{changed}" if changed else self.name
 
     @property
+    def needs_training(self) -> bool:
+        return bool(self.recipe) and "checkpoint" not in self.recipe
+
+    @property
     def all_options(self) -> dict[str, Any]:
         return options.plain({**self.options, **self.recipe})
 
+    @cached_property
     def identity(self) -> dict[str, Any]:
         return {"name": self.name, "code": self.code, "options": options.fingerprint(self.options)}
 
@@ -60,9 +65,12 @@ def choose_model(spec: Spec, registry: Registry) -> Choice:
     return Choice(spec.name, partial(load_open_clip, spec.name), {}, {})
 
 
-def choose_dataset(spec: Spec, registry: Registry) -> Choice:
+def choose_dataset(spec: Spec, registry: Registry, *, training: bool = False) -> Choice:
     if spec.name in registry.claims["datasets"]:
-        return _from_claim(spec, registry.find("datasets", spec.name), {})
+        claim = registry.find("datasets", spec.name)
+        # The bare name must never mean training on the test images.
+        has_splits = training and "split" in options.option_names(claim.load())
+        return _from_claim(spec, claim, {"split": "train"} if has_splits else {})
     # Not resolve(): a link is shown by its own name.
     path = Path(os.path.abspath(Path(spec.name).expanduser()))  # noqa: PTH100
     if not (spec.name and path.is_dir()):

@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from robench import progress
-from robench.errors import UsageError, describe
+from robench.errors import CellError, UsageError, as_bad_input
 from robench.files import cache_dir, digest
 from robench.grid.choices import Choice
 from robench.grid.plan import Job
 from robench.models import Embedder
+from robench.search.seeds import seeded
 from robench.sources import source_digest
 from robench.training.checkpoints import load_checkpoint, save_checkpoint
 from robench.training.contract import Recipe
@@ -20,50 +19,52 @@ from robench.training.loop import count_steps, fit
 
 @dataclass(frozen=True)
 class Defended:
+    """A model with a defense, or before any."""
+
     model: Embedder
-    identity: str
-    """A hash of the weights, and of the code and options that surround them."""
+    base: str
+    """A hash of the model before the defense: its weights, and the code and options that made it."""
+    identity: str | None = None
+    """The same, after the defense."""
     training: dict[str, Any] = field(default_factory=dict)
     """How the weights were trained, where that is known."""
 
 
-def load_model(job: Job) -> Embedder:
-    try:
-        return _ready(job.model(), job)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"The model {job.model.label} does not load. {describe(error)}") from error
+def load_model(job: Job) -> Defended:
+    with as_bad_input(f"The model {job.model.label} does not load."):
+        model = _ready(job.model(), job)
+    return Defended(model, digest([model.fingerprint(), job.model.identity]))
 
 
-def defend(base: Embedder, defense: Choice, job: Job) -> Defended:
+def defend(plain: Defended, defense: Choice, job: Job) -> Defended:
     # Each defense gets a copy, so one that changes the model in place cannot reach another's cells.
-    model = base.clone()
-    if not defense.recipe:
-        with torch.random.fork_rng():
-            torch.manual_seed(job.settings.seed)  # for a defense that builds something random, once
+    model, training = plain.model.clone(), {}
+    if defense.recipe:
+        training = load_checkpoint(defense.recipe.get("checkpoint") or trained_weights(plain, defense, job), model)
+    else:
+        with seeded(job.settings.seed, job.device):
             model = _ready(defense(model), job)
-        return Defended(model, digest([model.fingerprint(), defense.identity()]))
-    training = load_checkpoint(defense.recipe.get("checkpoint") or trained_weights(base, defense, job), model)
-    return Defended(model, model.fingerprint(), training)
+    # A trained defense is its weights, however they were come by.
+    identity = digest([plain.base, model.fingerprint(), None if defense.recipe else defense.identity])
+    return Defended(model, plain.base, identity, training)
 
 
-def trained_weights(base: Embedder, defense: Choice, job: Job) -> Path:
+def trained_weights(plain: Defended, defense: Choice, job: Job) -> Path:
     """The cached checkpoint of a defense, trained now if there is none."""
     data, seed, recipe = job.train_data, job.settings.seed, Recipe(**defense.recipe)
     assert data is not None  # planning has checked
     shaped_by = {
-        "model": base.fingerprint(),
-        "defense": defense.identity(),
+        "model": plain.base,
+        "defense": defense.identity,
         "recipe": defense.all_options,
-        "data": [list(data.dataset.classes), data.templates, sorted(data.keys.values())],
+        "data": data.fingerprint,
         "seed": seed,
         "code": source_digest(fit),
     }
     path = cache_dir() / "trained" / f"{digest(shaped_by)}.safetensors"
     if path.exists():
         try:
-            load_checkpoint(path, base.clone())
+            load_checkpoint(path, plain.model.clone())
         except UsageError:
             progress.say(f"The cached weights of {defense.label} are damaged.")
         else:
@@ -81,11 +82,11 @@ def trained_weights(base: Embedder, defense: Choice, job: Job) -> Path:
         "steps": steps,
         "seed": seed,
     }
-    save_checkpoint(path, fit(base, defense, recipe, data.dataset, seed), about)
+    save_checkpoint(path, fit(plain.model, defense, recipe, data.dataset, seed), about)
     return path
 
 
 def _ready(model: object, job: Job) -> Embedder:
     if not isinstance(model, Embedder):
-        raise TypeError(f"It must return a robench.models.Embedder, not {type(model).__name__}.")
+        raise CellError(f"A model or defense must return an Embedder, not {type(model).__name__}.")
     return model.to(job.device).eval().requires_grad_(False)

@@ -1,18 +1,21 @@
 """Attack samples on a defended model, and let the judge turn the outcome into records."""
 
 import copy
+import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from robench import progress
 from robench.data import Sample
 from robench.data.images import ImageLoader
-from robench.errors import AttackError
+from robench.errors import CellError, NotApplicable, describe
 from robench.files import digest
 from robench.grid.defended import Defended
 from robench.grid.plan import Cell, Data, Job
@@ -20,14 +23,21 @@ from robench.grid.store import Record, Shard
 from robench.models import Embedder
 from robench.models.fast import FastTower, accelerate
 from robench.search import Batch, Objective, Outcome, Seeds
+from robench.search.seeds import seeded
 from robench.sources import source_digest
 from robench.tasks import judge
 from robench.tasks.zeroshot import ZeroShot
 
 # Enough samples wait behind a batch to refill it, and few enough that an interruption loses little.
 _BATCHES_PER_SHARD = 4
-# Cosines of one model differ by about 1e-6 between machines.
-_PROBE_TOLERANCE = 2e-5
+_CODE = source_digest(sys.modules[__name__])
+
+
+class _Attacked(NamedTuple):
+    outcome: Outcome
+    sizes: list[float]
+    flags: list[str]
+    path: str
 
 
 class Subject:
@@ -58,28 +68,28 @@ class Evaluation:
         self.plain = ZeroShot(subject.model, data.dataset.classes, data.templates, subject.batch_size)
         self.probe = self._probe()
         self._clean: dict[Sample, int] = {}
+        self._admitted = False
 
     def identity(self, cell: Cell) -> dict[str, Any]:
         """All that decides a record, apart from the sample itself."""
         return {
             "model": self.subject.defended.identity,
-            "attack": cell.attack.identity(),
+            "attack": cell.attack.identity,
             "budget": [cell.budget.norm, cell.budget.eps],
             "prompts": digest([list(self.data.dataset.classes), self.data.templates]),
             "precision": self.subject.precision,
             "seed": cell.job.settings.seed,
-            "code": source_digest(Evaluation),
+            "code": _CODE,
         }
 
     def matches(self, probe: Sequence[float]) -> bool:
         pairs = zip(probe, self.probe, strict=True)
-        return all(abs(theirs - ours) <= _PROBE_TOLERANCE for theirs, ours in pairs)
-
-    @cached_property
-    def obstacle(self) -> tuple[str, str] | None:
-        return judge.obstacle(self.subject.model, self.load(self.data.samples[:2]))
+        return all(abs(theirs - ours) <= judge.COSINE_TOLERANCE for theirs, ours in pairs)
 
     def shards(self, cell: Cell, samples: list[Sample]) -> Iterator[Shard]:
+        if samples and not self._admitted:
+            judge.admit(self.plain, self.load(self.data.samples[:2]))
+            self._admitted = True
         size = _BATCHES_PER_SHARD * self.subject.batch_size
         for start in range(0, len(samples), size):
             yield self._shard(cell, samples[start : start + size])
@@ -91,58 +101,59 @@ class Evaluation:
         rows = [row for row, sample in enumerate(samples) if self._clean[sample] == sample.label]
         right, images = [samples[row] for row in rows], images[rows]
 
-        task, started = self.plain.on(self.subject.fast), time.perf_counter()
-        try:
-            outcome, sizes, flags = self._attack(cell, task, right, images)
-        except AttackError:
-            if not (isinstance(task.fast.tower, FastTower) and task.fast.tower.is_half):
-                raise
-            task = self.plain  # the fault may lie in float16's range
-            outcome, sizes, flags = self._attack(cell, task, right, images)
+        started = time.perf_counter()
+        outcome, sizes, flags, path = self._attack(cell, self.plain.on(self.subject.fast), right, images)
         seconds = time.perf_counter() - started
         if not self.matches(self._probe()):
-            raise AttackError("The model answers differently after the attack: it is random, or was changed.")
+            raise CellError("The model answers differently after the attack: it is random, or was changed.")
 
         stages = {name: set(attacked) for name, attacked in outcome.stages.items()}
         predictions = self.plain.predict(outcome.images) if right else []
-        findings = {
-            sample: (
-                predictions[row],
-                sizes[row],
-                [name for name in stages if row in stages[name]],
-                outcome.sources[row] if outcome.sources else None,
-            )
-            for row, sample in enumerate(right)
+        records = {
+            sample: Record(sample.id, self.data.keys[sample], sample.label, self._clean[sample]) for sample in samples
         }
-        records = [
-            Record(
-                sample.id,
-                self.data.keys[sample],
-                sample.label,
-                self._clean[sample],
-                *findings.get(sample, (None, None, [], None)),
+        for row, sample in enumerate(right):
+            records[sample] = replace(
+                records[sample],
+                attacked=predictions[row],
+                size=sizes[row],
+                stages=[name for name in stages if row in stages[name]],
+                source=outcome.sources[row] if outcome.sources else None,
             )
-            for sample in samples
-        ]
-        return Shard(records, seconds, self._path(task), list(stages), flags, self.probe)
+        return Shard(list(records.values()), seconds, path, list(stages), flags, self.probe)
 
-    def _attack(
-        self, cell: Cell, task: ZeroShot, samples: list[Sample], images: Tensor
-    ) -> tuple[Outcome, list[float], list[str]]:
+    def _attack(self, cell: Cell, task: ZeroShot, samples: list[Sample], images: Tensor) -> _Attacked:
+        """Where the fast path itself may be at fault, take one step back from it and try again."""
+        try:
+            return self._attack_once(cell, task, samples, images)
+        except (NotApplicable, torch.OutOfMemoryError):
+            raise
+        except (CellError, RuntimeError) as error:
+            tower = task.fast.tower
+            if not isinstance(tower, FastTower):
+                raise
+            if isinstance(error, RuntimeError) and tower.compiled and not self.subject.compile:
+                progress.say(f"Going on without torch.compile. {describe(error).splitlines()[0]}")
+                tower.stay_eager()
+            elif isinstance(error, CellError) and tower.is_half:
+                task = self.plain  # float16 may have overflowed
+            else:
+                raise
+        return self._attack(cell, task, samples, images)
+
+    def _attack_once(self, cell: Cell, task: ZeroShot, samples: list[Sample], images: Tensor) -> _Attacked:
         if not samples:
-            return Outcome(images), [], []
+            return _Attacked(Outcome(images), [], [], "")
         labels = torch.tensor([task.column_of_label[sample.label] for sample in samples], device=images.device)
         seeds = Seeds.of(cell.job.settings.seed, [sample.id for sample in samples], images.device)
         watched = judge.Watched(task)
-        with torch.random.fork_rng(), torch.enable_grad():
-            torch.manual_seed(seeds.values[0])  # for an attack that draws from torch's own generator
+        with seeded(seeds.values[0], images.device), torch.enable_grad():
             # The attack gets a copy, so that it cannot move the images that it is measured against.
             result = cell.attack(cast(Objective, watched), Batch(images.clone(), labels), cell.budget, seeds)
         outcome = result if isinstance(result, Outcome) else Outcome(result)
         sizes = judge.measure(outcome.images, images, cell.budget).tolist()
-        if watched.saw_non_finite:
-            raise AttackError("The attack was given NaN or infinite gradients, so its survivors prove nothing.")
-        return outcome, sizes, ["zero-gradient"] if watched.saw_zero else []
+        path = self._path(task if watched.used_fast_path else self.plain)
+        return _Attacked(outcome, sizes, watched.flags(), path)
 
     @torch.no_grad()
     def _probe(self) -> list[float]:

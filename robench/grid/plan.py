@@ -9,7 +9,8 @@ import torch
 
 from robench.data import Dataset, Sample
 from robench.data.dataset import sample_keys
-from robench.errors import UsageError, describe
+from robench.errors import UsageError, as_bad_input
+from robench.files import digest
 from robench.grid.choices import Choice, choose_attack, choose_dataset, choose_defense, choose_model
 from robench.grid.settings import Settings, Suite, complete
 from robench.options import Spec
@@ -29,6 +30,10 @@ class Data:
     @cached_property
     def keys(self) -> dict[Sample, str]:
         return dict(zip(self.samples, sample_keys(self.samples), strict=True))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([list(self.dataset.classes), self.templates, sorted(self.keys.values())])
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ def _job(settings: Suite, registry: Registry, evaluate: bool) -> Job:
             templates = settings.template or list(dataset.templates)
             data.append(Data(choice, dataset, dataset.take(settings.n, settings.seed), templates))
 
-    untrained = [defense for defense in defenses if defense.recipe and "checkpoint" not in defense.recipe]
+    untrained = [defense for defense in defenses if defense.needs_training]
     if untrained and not settings.train_dataset:
         name = untrained[0].name
         how = f"--train-dataset PATH, or its weights with {name}:checkpoint=FILE" if evaluate else "--dataset PATH"
@@ -92,18 +97,14 @@ def _job(settings: Suite, registry: Registry, evaluate: bool) -> Job:
 def _train_data(specs: list[Spec], registry: Registry) -> Data:
     if len(specs) > 1:
         raise UsageError("Name one training set.")
-    choice = choose_dataset(specs[0], registry)
+    choice = choose_dataset(specs[0], registry, training=True)
     dataset = _read(choice)
     return Data(choice, dataset, list(dataset.samples), list(dataset.templates))
 
 
 def _read(choice: Choice) -> Dataset:
-    try:
+    with as_bad_input(f"The dataset {choice.label} does not load."):
         dataset = choice()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"The dataset {choice.label} does not load. {describe(error)}") from error
     if not isinstance(dataset, Dataset):
         raise UsageError(f"The dataset {choice.label} returned {type(dataset).__name__}, not a Dataset.")
     return dataset

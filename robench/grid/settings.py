@@ -95,7 +95,7 @@ def read_settings(grid: str | Path | None, flags: Mapping[str, Any]) -> Settings
 def complete(settings: Settings, registry: Registry) -> list[Suite]:
     """The full settings of each model in the run."""
     suite = settings.suite
-    if not (suite or settings.model or settings.dataset or settings.train_dataset):
+    if not (suite or settings.model or settings.dataset):
         suite = _DEMO
         progress.say(
             "No model, dataset or suite is named, so this is the demo suite. For the real thing:\n"
@@ -116,6 +116,8 @@ def _with_suite(settings: Settings, suite: str | Path | None, registry: Registry
     if suite:
         is_file = str(suite).lower().endswith((".yaml", ".yml"))
         layers.append(_read_yaml(Path(suite if is_file else registry.find("suites", str(suite)).load()()), Suite))
+        if misplaced := layers[-1].model_fields_set & {"suite", "plugin", "out"}:
+            raise UsageError(f"The suite {suite} cannot set '{min(misplaced)}'. Give it as a flag or in a grid.")
     return _merge(Suite, *layers, settings)
 
 

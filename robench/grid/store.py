@@ -2,13 +2,14 @@
 
 OUT/shards/IDENTITY/HASH.json   per-sample records; never changed, and named by the hash of their content
 OUT/cells/KEY.json              the latest summary of each cell that was asked for
+OUT/logs/KEY.txt                the traceback of a cell that crashed
 """
 
 import json
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,11 @@ class Record:
     """A hash of the id, the label and the image's bytes."""
     label: int
     clean: int
-    attacked: int | None
+    attacked: int | None = None
     """The prediction on the attack's image. A sample that is wrong already is not attacked."""
-    size: float | None
-    stages: list[str]
-    source: str | None
+    size: float | None = None
+    stages: list[str] = field(default_factory=list)
+    source: str | None = None
 
     @property
     def robust(self) -> bool:
@@ -83,6 +84,11 @@ class Store:
     def put_summary(self, key: str, cell: dict[str, Any], shards: list[str]) -> None:
         summary = {"cell": cell, "shards": shards, "written": time.time()}
         write_atomically(self.root / "cells" / f"{key}.json", _encode(summary))
+
+    def put_log(self, key: str, text: str) -> Path:
+        path = self.root / "logs" / f"{key}.txt"
+        write_atomically(path, text.encode(errors="backslashreplace"))
+        return path
 
     def summaries(self) -> list[dict[str, Any]]:
         paths = sorted((self.root / "cells").glob("[!.]*.json"))

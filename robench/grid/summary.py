@@ -10,10 +10,12 @@ from robench.grid.plan import Cell
 from robench.grid.store import Record, Shard
 from robench.tasks.zeroshot import ZeroShot
 
+Row = dict[str, Any]
+
 _VERSIONS = {package: version(package) for package in ("robench", "torch", "open_clip_torch")}
 
 
-def describe_cell(cell: Cell) -> dict[str, Any]:
+def describe_cell(cell: Cell) -> Row:
     """The fields that are known before any work."""
     job, data = cell.job, cell.data
     choices = {"model": job.model, "defense": cell.defense, "attack": cell.attack, "dataset": data.choice}
@@ -35,17 +37,17 @@ def summary_key(cell: Cell) -> str:
     """What the user asked for. A later answer to the same request replaces the earlier one in reports."""
     fields, train_data = describe_cell(cell), cell.job.train_data
     request = [fields[name] for name in ("labels", "eps", "norm", "seed", "templates")]
-    if train_data and "eps" in cell.defense.recipe:
+    if train_data and cell.defense.needs_training:
         request += [train_data.choice.label, train_data.choice.location, str(cell.job.settings.suite)]
     return digest([*request, cell.data.choice.location])
 
 
-def unfinished(cell: Cell, defended: Defended | None, status: str, reason: str, flags: list[str]) -> dict[str, Any]:
+def unfinished(cell: Cell, defended: Defended, status: str, reason: str, flags: list[str]) -> Row:
     """A cell that failed or is n/a. It has no figures, so that none can be mistaken for a result."""
     return _row(cell, defended, {"status": status, "reason": reason, "flags": flags})
 
 
-def finished(cell: Cell, defended: Defended, done: Mapping[str, tuple[Record, Shard]]) -> dict[str, Any]:
+def finished(cell: Cell, defended: Defended, done: Mapping[str, tuple[Record, Shard]]) -> Row:
     records, shards = zip(*(done[key] for key in cell.data.keys.values()), strict=True)
     distinct = list({id(shard): shard for shard in shards}.values())
     attacked = [record for record in records if record.attacked is not None]
@@ -65,6 +67,9 @@ def finished(cell: Cell, defended: Defended, done: Mapping[str, tuple[Record, Sh
         flags.add("unperturbed")
     if defended.training.get("defense", cell.defense.name) != cell.defense.name:
         flags.add("other-defense")
+    train_data = cell.job.train_data if cell.defense.needs_training else None
+    if train_data and not done.keys().isdisjoint(train_data.keys.values()):
+        flags.add("trained-on-test")
     if all(name.isdigit() for name in cell.data.dataset.classes):
         flags.add("numeric-classes")
     figures = {
@@ -74,22 +79,20 @@ def finished(cell: Cell, defended: Defended, done: Mapping[str, tuple[Record, Sh
         "flags": sorted(flags),
         "seconds": round(sum(shard.seconds / len(shard.records) for shard in shards), 6),
         "metrics": metrics,
-        "paths": sorted({shard.path for shard in distinct}),
+        "paths": sorted({shard.path for shard in distinct} - {""}),
     }
     return _row(cell, defended, figures)
 
 
-def _row(cell: Cell, defended: Defended | None, figures: dict[str, Any]) -> dict[str, Any]:
+def _row(cell: Cell, defended: Defended, figures: dict[str, Any]) -> Row:
     fields, data = describe_cell(cell), cell.data
     leading = {name: fields[name] for name in ("model", "defense", "attack", "dataset", "eps", "n", "metric")}
     blank: dict[str, Any] = dict.fromkeys(("clean", "robust", "status", "flags", "seconds", "reason"))
     fingerprints = {
-        "defense": defended.identity if defended else None,
-        "dataset": digest([list(data.dataset.classes), data.templates, sorted(data.keys.values())]),
+        "model": defended.base,
+        "defense": defended.identity,
+        "attack": digest(cell.attack.identity),
+        "dataset": data.fingerprint,
     }
-    provenance = {
-        "training": defended.training if defended else {},
-        "fingerprints": fingerprints,
-        "versions": _VERSIONS,
-    }
+    provenance = {"training": defended.training, "fingerprints": fingerprints, "versions": _VERSIONS}
     return leading | blank | {"metrics": {}, "paths": []} | figures | fields | provenance

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
-from PIL.Image import Image
+from PIL import Image
 from torch import Tensor, nn
 
 Transform = Callable[[Tensor], Tensor]
@@ -38,7 +38,7 @@ class Embedder(nn.Module):
         text: Callable[[Sequence[str]], Tensor],
         *,
         logit_scale: float,
-        resize: Callable[[Image], Image],
+        resize: Callable[[Image.Image], Image.Image],
     ) -> None:
         super().__init__()
         self.before = nn.Sequential()
@@ -76,8 +76,10 @@ class Embedder(nn.Module):
         return copy.deepcopy(self, {id(shared): shared for shared in (self.text, self.resize)})
 
     def fingerprint(self) -> str:
-        """A hash of the weights as they are in memory, and of the preprocessing."""
-        hasher = hashlib.sha256(repr((self.logit_scale, self.resize)).encode())
+        """A hash of the weights as they are in memory, the kinds of layer, and what resizing does to an image."""
+        pattern = Image.frombytes("RGB", (301, 197), hashlib.shake_128().digest(3 * 301 * 197))
+        hasher = hashlib.sha256(self.resize(pattern).tobytes())
+        hasher.update(repr([self.logit_scale, *(type(module).__name__ for module in self.modules())]).encode())
         for name, value in [*self.named_parameters(), *self.named_buffers()]:
             hasher.update(name.encode())
             hasher.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)

@@ -12,7 +12,7 @@ from robench.models.vit import LeanViT
 
 # Compiling ViT-B/32 takes about as long as this many eager passes lose. Waiting that long before compiling
 # spares short jobs, and costs a long job at most one more compilation's time.
-_PASSES_BEFORE_COMPILING = 2000
+_PASSES_BEFORE_COMPILING = {"cuda": 2000}
 # The length of each sample's gradient where it enters the tower. It shrinks on its way to the pixels, and
 # this keeps it clear of both ends of float16's range.
 _GRADIENT_LENGTH = 64.0
@@ -31,7 +31,7 @@ class FastTower(nn.Module):
         self.is_half = half
         self.compiled = False
         self._on_gpu = tower.mean.is_cuda
-        patience = _PASSES_BEFORE_COMPILING if self._on_gpu else math.inf
+        patience = _PASSES_BEFORE_COMPILING.get(tower.mean.device.type, math.inf)
         self._eager_passes_left = {True: 0, False: math.inf, None: patience}[compile]
         self._bucket = max(2, math.ceil(batch_size / _BUCKETS))
         self._forward = self.lean.forward
@@ -51,6 +51,9 @@ class FastTower(nn.Module):
         if embeddings.requires_grad and images.requires_grad:
             _rescale_gradients(images, embeddings)
         return embeddings
+
+    def stay_eager(self) -> None:
+        self._forward, self.compiled, self._eager_passes_left = self.lean.forward, False, math.inf
 
     def _in_buckets(self, images: Tensor) -> Tensor:
         """Pad the batch to one of a few sizes, so that one compilation and a few graphs serve the whole job."""
@@ -89,7 +92,8 @@ def accelerate(
     if type(model) is not Embedder or not isinstance(tower, Tower) or not LeanViT.knows(tower):
         return model
     with torch.no_grad():
-        expected, lean = model.encode_image(example), model.with_tower(LeanViT(tower)).encode_image(example)
+        # Copies, because a defense may write to its input.
+        expected, lean = (each.encode_image(example.clone()) for each in (model, model.with_tower(LeanViT(tower))))
     if not (lean - expected).norm() <= 1e-3 * expected.norm():
         return model
     return model.with_tower(FastTower(tower, half=half, compile=compile, batch_size=batch_size))

@@ -11,7 +11,7 @@ from open_clip.transform import PreprocessCfg, image_transform_v2
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 
-from robench.errors import UsageError, describe, suggest
+from robench.errors import UsageError, as_bad_input, suggest
 from robench.files import cache_dir
 from robench.models.embedder import Embedder, Tower
 
@@ -45,7 +45,7 @@ def load_open_clip(name: str) -> Embedder:
     else:
         architecture, _, tag = name.partition("/")
         pretrained = open_clip.get_pretrained_cfg(architecture, tag)
-    try:
+    with as_bad_input(f"The model '{name}' does not load."):
         downloads = None if name.startswith("local-dir:") else _download_dir(pretrained.get("hf_hub", ""))
         clip = open_clip.create_model(
             architecture,
@@ -56,20 +56,18 @@ def load_open_clip(name: str) -> Embedder:
             cache_dir=downloads,
         )
         return from_open_clip(clip, open_clip.get_tokenizer(architecture, cache_dir=downloads))
-    except Exception as error:
-        raise UsageError(f"The model '{name}' does not load. {describe(error)}") from error
 
 
 def from_open_clip(clip: Any, tokenizer: Callable[[list[str]], Tensor]) -> Embedder:
     """Wrap a model made by `open_clip.create_model`. The wrapper takes the model over."""
-    clip.eval().requires_grad_(False)
     config = PreprocessCfg(**clip.visual.preprocess_cfg)
     tower = Tower(clip.visual, config.mean, config.std)
     del clip.visual  # the rest is the text tower
     # The last three steps convert to RGB, to a tensor and normalise: the reader and the tower do those.
     resize = Compose(image_transform_v2(config, is_train=False).transforms[:-3])
     scale = clip.logit_scale.exp().item()
-    return Embedder(tower, _TextTower(clip, tokenizer), logit_scale=scale, resize=_Resize(resize, config))
+    model = Embedder(tower, _TextTower(clip, tokenizer), logit_scale=scale, resize=resize)
+    return model.eval().requires_grad_(False)
 
 
 def _download_dir(repository: str) -> str | None:
@@ -79,19 +77,6 @@ def _download_dir(repository: str) -> str | None:
     if repository and any(isinstance(try_to_load_from_cache(repository, name), str) for name in names):
         return None
     return str(cache_dir() / "downloads")
-
-
-class _Resize:
-    """open_clip's resize and crop, with a repr that is the same in every process."""
-
-    def __init__(self, transform: Compose, config: PreprocessCfg) -> None:
-        self.transform, self.config = transform, config
-
-    def __call__(self, image: Any) -> Any:
-        return self.transform(image)
-
-    def __repr__(self) -> str:
-        return repr(self.config)
 
 
 class _TextTower(nn.Module):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from robench.search.seeds import Seeds
+from robench.units import parse_pixels
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
@@ -35,6 +36,11 @@ class Budget:
     def allows(self, size: Tensor) -> Tensor:
         """Whether perturbations of these sizes are legal, give or take float32's rounding."""
         return size <= self.eps * (1 + 1e-5) + 1e-6
+
+    def check_step(self, step: float | None) -> None:
+        """Refuse a step that was surely meant in 255ths."""
+        if step and self.norm == "linf":
+            parse_pixels(f"{step:g}", "The step")
 
     def project(self, x: Tensor, origin: Tensor) -> Tensor:
         """Bring `x` into the ball around `origin`, and then into the pixel range."""

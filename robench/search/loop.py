@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from robench import progress
-from robench.errors import AttackError
+from robench.errors import CellError
 from robench.search.budget import Budget
 from robench.search.objective import Batch, Objective
 from robench.search.queries import Queries, State
 from robench.search.seeds import Seeds
 
 # Looking for exits makes the host wait for a GPU, so it is done only every few steps there.
-_STEPS_BETWEEN_EXITS_ON_GPU = 4
+_STEPS_BETWEEN_EXITS = {"cuda": 4}
 
 
 class Found(NamedTuple):
     images: Tensor
     """For each sample a fooling input, or else the one with the highest margin."""
-    margins: Tensor
+    margins: list[float]
     broken: list[bool]
 
 
@@ -55,7 +55,7 @@ def search(
     budget says so with `leaves_budget`, and those points do not count.
     """
     device = batch.images.device
-    found = Found(batch.images.clone(), batch.images.new_full((len(batch),), -torch.inf), [False] * len(batch))
+    found = Found(batch.images.clone(), [-torch.inf] * len(batch), [False] * len(batch))
     # Every first attempt comes before any second one, so a sample's attempts run side by side only when
     # there is no other work to fill the batch.
     waiting = deque((sample, attempt) for attempt in range(attempts) for sample in range(len(batch)))
@@ -65,13 +65,13 @@ def search(
     blind: set[int] = set()
     compiled_step = None
 
-    with progress.bar(name, len(waiting) * steps) as advance:
+    with progress.Bar(name, len(waiting) * steps) as bar:
         while waiting or slots:
             jobs: list[tuple[int, int]] = []
             while waiting and len(slots) + len(jobs) < objective.batch_size:
                 job = waiting.popleft()
                 if found.broken[job[0]] and objective.exits_early:
-                    advance(steps)
+                    bar.skip(steps)
                 else:
                     jobs.append(job)
             if jobs:
@@ -83,8 +83,7 @@ def search(
 
             if compiled_step is None and objective.compiled:
                 compiled_step = torch.compile(step, dynamic=True)
-            stride = 1 if device.type == "cpu" else _STEPS_BETWEEN_EXITS_ON_GPU
-            stride = min(stride, *(slot.steps_left for slot in slots))
+            stride = min(_STEPS_BETWEEN_EXITS.get(device.type, 1), *(slot.steps_left for slot in slots))
             queries = Queries(objective, record, budget if leaves_budget else None)
             for _ in range(stride):
                 state = state | (compiled_step or step)(state, queries) | {"t": state["t"] + 1}
@@ -94,23 +93,20 @@ def search(
             ended = [row for row, slot in enumerate(slots) if slot.steps_left == 0]
             if ended:
                 _score_last_points(ended, state["x"], queries)
-            if objective.exits_early:
-                for row in _confirmed(objective, record):
-                    _keep(found, slots[row].sample, record, row, broken=True)
-            for row in ended:
-                _keep(found, slots[row].sample, record, row, broken=False)
-                if record["blind"][row]:
-                    blind.add(slots[row].sample)
+                unseeing = record["blind"].tolist()
+                blind.update(slots[row].sample for row in ended if unseeing[row])
+            confirmed = _confirmed(objective, record) if objective.exits_early else []
+            if ended or confirmed:
+                _keep(found, record, [slot.sample for slot in slots], confirmed, ended)
 
-            before = sum(slot.steps_left + stride for slot in slots)
+            bar.advance(stride * len(slots) + sum(slot.steps_left for slot in slots if found.broken[slot.sample]))
             staying = [row for row, slot in enumerate(slots) if slot.steps_left and not found.broken[slot.sample]]
             if len(staying) < len(slots):
                 slots = [slots[row] for row in staying]
                 state, record = _rows(state, staying), _rows(record, staying)
-            advance(before - sum(slot.steps_left for slot in slots))
 
     if unproven := [sample for sample in blind if not found.broken[sample]]:
-        raise AttackError(
+        raise CellError(
             f"{name} met a zero or non-finite gradient, or non-finite logits, on {len(unproven)} of the "
             "samples that it left standing."
         )
@@ -158,10 +154,14 @@ def _confirmed(objective: Objective, record: State) -> list[int]:
     return claims[objective.fooled(record["best"][claims], record["labels"][claims])].tolist()
 
 
-def _keep(found: Found, sample: int, record: State, row: int, *, broken: bool) -> None:
-    if not found.broken[sample] and (broken or record["margin"][row] > found.margins[sample]):
-        found.images[sample], found.margins[sample] = record["best"][row], record["margin"][row]
-        found.broken[sample] = broken
+def _keep(found: Found, record: State, samples: list[int], confirmed: list[int], ended: list[int]) -> None:
+    """Hand over the best points of the slots that leave, where they improve on their samples' earlier ones."""
+    margins, fooling, row_of = record["margin"].tolist(), set(confirmed), {}
+    for row in (*confirmed, *ended):
+        sample = samples[row]
+        if not found.broken[sample] and (row in fooling or margins[row] > found.margins[sample]):
+            row_of[sample], found.margins[sample], found.broken[sample] = row, margins[row], row in fooling
+    found.images[list(row_of)] = record["best"][list(row_of.values())]
 
 
 def _rows(state: State, rows: list[int]) -> State:

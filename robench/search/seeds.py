@@ -1,6 +1,7 @@
 """Randomness that belongs to a sample, so that batch size and order cannot change its draws."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -48,3 +49,11 @@ class Seeds:
         for row, seed in zip(draws, self.values, strict=True):
             fill(row, generator=generator.manual_seed(seed))
         return draws
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Make a plugin's use of torch's own generator repeatable, and leave the caller's as it was."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield

@@ -18,6 +18,7 @@ _FLAGS = {
     "zero-gradient": "the attack was given an all-zero gradient, so the robust figure may be too high",
     "unperturbed": "the attack returned every image unchanged",
     "other-defense": "the checkpoint was trained as another defense",
+    "trained-on-test": "the defense was trained on images that it is evaluated on",
     "numeric-classes": "the class folders are named by numbers, and those went into the prompts",
 }
 
@@ -34,12 +35,13 @@ def lay_out(cells: Iterable[Cell]) -> list[Table]:
     """One table for each model, attack, budget and seed. Of two cells for one place, the later one stands."""
     groups = defaultdict(list)
     for cell in cells:
-        attack = cell["labels"]["attack"], repr(cell["attack_options"])
-        groups[cell["labels"]["model"], attack, cell["norm"], cell["eps"], cell["seed"]].append(cell)
-    return [_table(group) for group in groups.values()]
+        model, attack = ((cell["labels"][kind], cell["fingerprints"][kind]) for kind in ("model", "attack"))
+        groups[model, attack, cell["norm"], cell["eps"], cell["seed"]].append(cell)
+    models, attacks = _names(key[0] for key in groups), _names(key[1] for key in groups)
+    return [_table(group, models[model], attacks[attack]) for (model, attack, *_), group in groups.items()]
 
 
-def _table(cells: list[Cell]) -> Table:
+def _table(cells: list[Cell], model: str, attack: str) -> Table:
     places = {(_row_key(cell), _column_key(cell)): cell for cell in cells}
     rows, columns = _names(row for row, _ in places), _names(column for _, column in places)
     body, notes = [], []
@@ -54,15 +56,16 @@ def _table(cells: list[Cell]) -> Table:
         notes.append(f"Prompt: {next(iter(prompts.values()))}")
     else:
         notes += [f"Prompt for {name}: {text}" for name, text in prompts.items()]
-    if any(name != label for names in (rows, columns) for (label, _), name in names.items()):
+    first = cells[0]
+    shown = {*rows.values(), *columns.values(), model, attack}
+    if not shown <= {first["labels"]["model"], first["labels"]["attack"], *(label for label, _ in (*rows, *columns))}:
         notes.append(
             "A code in brackets tells apart entries of one name whose weights, code, images or prompts differ."
         )
     notes += [note for cell in places.values() for note in cell["notes"]]
 
-    first = cells[0]
     title = (
-        f"Clean / robust {first['metric']} (%) of {first['labels']['model']} under {first['labels']['attack']}, "
+        f"Clean / robust {first['metric']} (%) of {model} under {attack}, "
         f"{_NORMS[first['norm']]} epsilon {show_number(first['eps'])}, seed {first['seed']}"
     )
     return Table(title, ["Defense", *columns.values(), "Mean"], body, list(dict.fromkeys(notes)))

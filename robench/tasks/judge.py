@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robench.errors import AttackError
+from robench.errors import CellError
 from robench.models.embedder import Embedder
 from robench.models.vit import LeanViT
 from robench.search import Budget, Objective
+from robench.tasks.zeroshot import ZeroShot
 
+# Cosines of one model differ by about 1e-6 between machines and batch shapes.
+COSINE_TOLERANCE = 2e-5
 # A defense may be random on only some of its calls, as a flip with probability 1/2 is.
 _REPEATS = 16
 
@@ -22,17 +25,29 @@ class Watched:
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        self.saw_zero: Tensor | bool = False
-        self.saw_non_finite: Tensor | bool = False
+        self.used_fast_path = False
+        # The least and the greatest of all samples' gradients, kept on the device. NaN spreads to both.
+        self._extremes: tuple[Tensor, Tensor] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._objective, name)
 
     def logits(self, images: Tensor) -> Tensor:
+        self.used_fast_path = True
         return self._objective.logits(self._watch(images))
 
     def exact_logits(self, images: Tensor) -> Tensor:
         return self._objective.exact_logits(self._watch(images))
+
+    def flags(self) -> list[str]:
+        """Some zero gradients are a flag, as a hinge loss gives them too. Worse than that fails the cell."""
+        if self._extremes is None:
+            return []
+        least, greatest = self._extremes
+        if not greatest.isfinite() or greatest == 0:
+            kind = "only zero" if greatest == 0 else "NaN or infinite"
+            raise CellError(f"The attack was given {kind} gradients, so its survivors prove nothing.")
+        return ["zero-gradient"] if least == 0 else []
 
     def _watch(self, images: Tensor) -> Tensor:
         if images.requires_grad and torch.is_grad_enabled():
@@ -41,49 +56,55 @@ class Watched:
         return images
 
     def _note(self, gradient: Tensor) -> None:
-        sizes = gradient.flatten(1).abs().amax(1)
-        self.saw_zero = (sizes == 0).any() | self.saw_zero
-        self.saw_non_finite = ~sizes.isfinite().all() | self.saw_non_finite
+        least, greatest = gradient.flatten(1).abs().amax(1).aminmax()
+        before = self._extremes or (least, greatest)
+        self._extremes = torch.minimum(least, before[0]), torch.maximum(greatest, before[1])
 
 
 def measure(perturbed: object, clean: Tensor, budget: Budget) -> Tensor:
     """[N]: the size of each perturbation, if all of them are legal."""
     if not isinstance(perturbed, Tensor):
-        raise AttackError(f"The attack returned {type(perturbed).__name__}, not a tensor of images.")
+        raise CellError(f"The attack returned {type(perturbed).__name__}, not a tensor of images.")
     if (perturbed.shape, perturbed.dtype, perturbed.device) != (clean.shape, clean.dtype, clean.device):
         got, given = (f"{list(x.shape)} {x.dtype} on {x.device}" for x in (perturbed, clean))
-        raise AttackError(f"The attack returned {got} for images of {given}.")
+        raise CellError(f"The attack returned {got} for images of {given}.")
     if not perturbed.isfinite().all():
-        raise AttackError("The attack returned NaN or infinite pixels.")
+        raise CellError("The attack returned NaN or infinite pixels.")
     sizes = budget.size(perturbed.detach() - clean)
     if not budget.allows(sizes).all():
-        raise AttackError(
+        raise CellError(
             f"The attack overspent its budget: {budget.norm} norm {sizes.max():.6g}, epsilon {budget.eps:.6g}."
         )
     if perturbed.min() < 0 or perturbed.max() > 1:
-        raise AttackError("The attack returned pixels outside [0, 1].")
+        raise CellError("The attack returned pixels outside [0, 1].")
     return sizes
 
 
-def obstacle(model: Embedder, images: Tensor) -> tuple[str, str] | None:
-    """A flag and a reason, if attacks on this model would overstate its robustness. Measured, not declared."""
-    leaf = images.clone().requires_grad_()
-    with torch.enable_grad():
-        embeddings = model.encode_image(leaf.clone())
-    if not embeddings.isfinite().all():
-        return "non-finite", "The defended model returns NaN or infinite embeddings."
-    stock = type(model) is Embedder and not model.before and not model.after and LeanViT.knows(model.tower)
+def admit(task: ZeroShot, images: Tensor) -> None:
+    """Fail the cell if attacks on this model would overstate its robustness. This is measured, not declared."""
+    model, predictions = task.model, task.predict(images)
     with torch.no_grad():
-        repeats = (model.encode_image(images.clone()) for _ in range(1 if stock else _REPEATS))
-        if any((again - embeddings).norm() > 1e-5 * embeddings.norm() for again in repeats):
-            return "random", "The defended model is random, and robench's attacks assume that it is not."
-    gradient = torch.zeros_like(leaf)
-    if embeddings.requires_grad:
-        direction = embeddings.detach().roll(1, dims=1)  # any direction that normalising does not cancel
-        (gradient,) = torch.autograd.grad(embeddings, leaf, direction, materialize_grads=True)
+        logits = task.exact_logits(images)
+
+        def moved(again: Tensor) -> bool:
+            return bool((again - logits).abs().max() > COSINE_TOLERANCE * model.logit_scale)
+
+        if type(model) is not Embedder or model.before or model.after or not LeanViT.knows(model.tower):
+            if any(moved(task.exact_logits(images)) for _ in range(_REPEATS)):
+                raise CellError("The defended model is random, and the attacks assume that it is not.", "random")
+            if moved(torch.cat([task.exact_logits(image) for image in images.split(1)])):
+                reason = "The defended model's answer on one image depends on the others in its batch."
+                raise CellError(reason, "batch-dependent")
+
+    leaf, gradient = images.clone().requires_grad_(), torch.zeros_like(images)
+    labels = torch.tensor([task.column_of_label[label] for label in predictions], device=images.device)
+    with torch.enable_grad():
+        loss = task.loss(task.exact_logits(leaf), labels).sum()
+    if loss.requires_grad:
+        (gradient,) = torch.autograd.grad(loss, leaf, materialize_grads=True)
     if not gradient.isfinite().all() or not gradient.any():
-        return "no-gradient", (
+        raise CellError(
             "The defended model's gradient is missing, zero or not finite, so attacks would overstate its "
-            "robustness. Give the step that blocks it a surrogate: x + (step(x) - x).detach()."
+            "robustness. Give the step that blocks it a surrogate: x + (step(x) - x).detach().",
+            "no-gradient",
         )
-    return None

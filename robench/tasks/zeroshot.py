@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robench.errors import AttackError, UsageError
+from robench.errors import CellError, UsageError
 from robench.models.embedder import Embedder
 from robench.models.fast import FastTower
 
@@ -82,13 +83,13 @@ class ZeroShot:
         """The judge's verdict: each image's class, as a label of the dataset."""
         logits = self.exact_logits(images)
         if not logits.isfinite().all():
-            raise AttackError("The defended model returned NaN or infinite logits.")
+            raise CellError("The defended model returned NaN or infinite logits.", "non-finite")
         return [self.label_of_column[column] for column in logits.argmax(1).tolist()]
 
     def _logits(self, model: Embedder, images: Tensor) -> Tensor:
         if len(images) > self.batch_size:
             return torch.cat([self._logits(model, chunk) for chunk in images.split(self.batch_size)])
-        if len(model.before):
+        if model.before or not isinstance(model.tower, FastTower):
             images = images.clone()  # a defense may write to its input
         return model.logit_scale * F.normalize(model.encode_image(images), dim=-1) @ self.head.T
 
@@ -111,7 +112,8 @@ def _check_distinct(head: Tensor, names: Sequence[str]) -> None:
 @contextmanager
 def _full_precision() -> Iterator[None]:
     """Turn off TF32, which cuDNN uses by default and a plugin may have turned on for matmuls."""
-    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    settings = (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.matmul)
     before = [setting.fp32_precision for setting in settings]
     for setting in settings:
         setting.fp32_precision = "ieee"

@@ -55,6 +55,7 @@ class Training:
         step: float | None = None,
     ) -> list[Tensor]:
         """The iterates of PGD on `loss`, from a random start and with no early exit. `step` defaults to epsilon."""
+        self.budget.check_step(step)
         x = self.budget.random_point(images, seeds)
         iterates = []
         for _ in range(steps):

@@ -9,9 +9,11 @@ import torch
 from robench import progress
 from robench.data import Dataset, Sample
 from robench.data.images import ImageLoader
+from robench.errors import CellError
 from robench.models import Embedder
 from robench.models.fast import accelerate
 from robench.search import Batch, Budget, Seeds
+from robench.search.seeds import seeded
 from robench.tasks.zeroshot import ZeroShot
 from robench.training.contract import Loss, Recipe, Training
 
@@ -37,8 +39,7 @@ def fit(
     steps = count_steps(recipe, dataset)
     optimizer = _optimizer(parameters, recipe)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _cosine(step, steps))
-    with torch.random.fork_rng(), torch.enable_grad(), progress.bar("training", steps) as advance:
-        torch.manual_seed(seed)  # for a loss that draws from torch's own generator
+    with seeded(seed, load.device), torch.enable_grad(), progress.Bar("training", steps) as bar:
         loss = make_loss(Training(tuned, frozen, objective, list(classes), Budget("linf", recipe.eps)))
         stream = _epochs(dataset, seed)
         for step in range(steps):
@@ -50,13 +51,13 @@ def fit(
             value.backward()
             size = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
             if not (value.isfinite() and size.isfinite()):
-                raise FloatingPointError(f"Training diverged at step {step + 1}. Try a lower lr.")
+                raise CellError(f"Training diverged at step {step + 1}. Try a lower lr.")
             optimizer.step()
             schedule.step()
-            advance(1)
+            bar.advance(1)
     optimizer.zero_grad()
     if all(map(torch.equal, parameters, original.tower.parameters())):
-        raise RuntimeError("Training left every weight as it was: the loss has no gradient.")
+        raise CellError("Training left every weight as it was: the loss has no gradient.")
     return model.requires_grad_(False)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from robench import UsageError
 from robench.search import Batch, Budget, Objective, Queries, Seeds, State, search
 
 
@@ -46,8 +45,7 @@ def _ascend(
     step: float | None,
     restarts: int,
 ) -> Tensor:
-    if step is not None and budget.norm == "linf" and step >= 1:
-        raise UsageError(f"PGD's step {step:g} is on pixels in [0, 1]: did you mean {step:g}/255?")
+    budget.check_step(step)
     # Fewer than ten steps of epsilon/4 could not cross the ball from a random start.
     length = step or budget.eps * max(1 / 4, 2.5 / steps)
 

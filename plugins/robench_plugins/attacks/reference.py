@@ -8,7 +8,7 @@ from robench.search import Batch, Budget, Objective, Seeds
 try:
     from pyautoattack import AutoAttack
 except ImportError as error:
-    raise UsageError("It needs the extra `autoattack`: pip install pyautoattack==0.2.0") from error
+    raise UsageError("aa-reference needs the extra `autoattack`: pip install pyautoattack==0.2.0") from error
 
 
 def reference(objective: Objective, batch: Batch, budget: Budget, seeds: Seeds) -> Tensor:

@@ -7,13 +7,13 @@ import torch
 from robench.search import Batch, Budget, Found, Objective, Outcome, Seeds
 from robench_plugins.attacks.autoattack.apgd import apgd_ce, apgd_targeted
 from robench_plugins.attacks.autoattack.fab import fab_targeted
-from robench_plugins.attacks.autoattack.square import square
+from robench_plugins.attacks.autoattack.square import square_attack
 
 STAGES: dict[str, Callable[[Objective, Batch, Budget, Seeds], Found]] = {
     "apgd-ce": apgd_ce,
     "apgd-t": apgd_targeted,
     "fab-t": fab_targeted,
-    "square": square,
+    "square": square_attack,
 }
 
 
@@ -33,9 +33,7 @@ def _in_turn(names: list[str], objective: Objective, batch: Batch, budget: Budge
         if not standing:
             continue
         found = STAGES[name](objective, batch[standing], budget, seeds[standing].fork(name))
-        for row, image, margin, broken in zip(
-            standing, found.images, found.margins.tolist(), found.broken, strict=True
-        ):
+        for row, image, margin, broken in zip(standing, *found, strict=True):
             if broken or margin > margins[row]:
                 images[row], margins[row], sources[row] = image, margin, name
         standing = [row for row, broken in zip(standing, found.broken, strict=True) if not broken]

@@ -16,7 +16,7 @@ _TILES = 5  # along a side, in the L2 start
 _CORNER, _SECOND_CORNER, _TRANSPOSE, _SIGNS, _DRAWS = slice(0, 2), slice(2, 4), 4, slice(5, 8), 8
 
 
-def square(objective: Objective, batch: Batch, budget: Budget, seeds: Seeds) -> Found:
+def square_attack(objective: Objective, batch: Batch, budget: Budget, seeds: Seeds) -> Found:
     proposals = (_Stripes if budget.norm == "linf" else _Bumps)(batch.images, budget)
     stage_at = batch.labels.new_tensor([sum(t > limit for limit in _HALVED_AFTER) for t in range(QUERIES)])
 
