@@ -132,3 +132,13 @@ def test_views_keep_the_image_and_differ_from_each_other():
 def test_training_on_the_evaluated_images_is_flagged_and_never_the_default():
     assert robench.run(defense="tecoa:steps=1", train_dataset="demo", n=20)["flags"][0] == []
     assert robench.run(defense="tecoa:steps=1", train_dataset="demo:split=test", n=2)["flags"][0] == ["trained-on-test"]
+
+
+@pytest.mark.parametrize("defense", ["tecoa", "maxexp"])
+def test_micro_batches_take_the_whole_batchs_step(defense, model):
+    def step(size):
+        path = robench.train(f"{defense}:steps=1,optimizer=sgd,lr=0.1,batch_size=8,micro_batch={size}")
+        return load_file(path)["visual.proj"] - model.tower.visual.proj
+
+    whole, parts = step(8), step(3)
+    assert (whole - parts).norm() < 0.01 * whole.norm()

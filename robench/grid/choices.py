@@ -104,7 +104,7 @@ def choose_defense(spec: Spec, registry: Registry, suite: Suite) -> Choice:
     options.check_names(spec.name, preset, [*own, *shared])
     for layer in (suite.training, preset, spec.options):
         parse_pixels(layer.get("eps", 0), "The training epsilon")
-    loop_preset = suite.training | only(shared, preset)
+    loop_preset = {**target.recipe, **suite.training, **only(shared, preset)}
     if "epochs" in spec.options:
         loop_preset.pop("steps", None)
     values, changed = _bind(spec.name, function, only(own, preset), only(own, spec.options))

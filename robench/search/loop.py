@@ -134,7 +134,9 @@ def _open(
         "refuted": origin.new_zeros(len(jobs)),  # the highest margin that the judge has rejected
         "blind": torch.zeros_like(labels, dtype=torch.bool),
     }
-    return state | start(state, seeds[samples].fork(attempts)), record
+    state |= start(state, seeds[samples].fork(attempts))
+    # Entries often start as one tensor. Apart, they need no second compilation and can be changed in place.
+    return {key: value.clone() for key, value in state.items()}, record
 
 
 def _score_last_points(rows: list[int], x: Tensor, queries: Queries) -> None:

@@ -1,7 +1,8 @@
 """What a trained defense writes, and what the loop gives it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -25,6 +26,8 @@ class Recipe:
     steps: PositiveInt | None = None
     """If given, the number of optimiser steps, in place of `epochs`."""
     batch_size: PositiveInt = 64
+    micro_batch: PositiveInt | None = None
+    """If given, the loss sees this many images at a time, and their gradients are averaged over the batch."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     lr: PositiveFloat = 1e-5
     weight_decay: NonNegativeFloat = 0.0
@@ -69,8 +72,12 @@ class Training:
 @dataclass(frozen=True)
 class Finetune:
     make_loss: Callable[..., Loss]
+    recipe: Mapping[str, Any]
 
 
-def finetune(make_loss: Callable[..., Loss]) -> Any:
-    """Mark `(training, *, options) -> Loss` as a defense that robench trains before it evaluates it."""
-    return Finetune(make_loss)
+def finetune(make_loss: Callable[..., Loss] | None = None, /, **recipe: Any) -> Any:
+    """Mark `(training, *, options) -> Loss` as a defense that robench trains before it evaluates it.
+
+    Written with arguments, as in `@finetune(lr=1e-4)`, it also changes the recipe's defaults for that defense.
+    """
+    return Finetune(make_loss, recipe) if make_loss else partial(finetune, **recipe)

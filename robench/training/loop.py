@@ -46,11 +46,9 @@ def fit(
             samples = list(islice(stream, recipe.batch_size))
             labels = [classes[dataset.classes[sample.label]] for sample in samples]
             batch = Batch(load(samples), torch.tensor(labels, device=load.device))
-            value = loss(batch, Seeds.of(seed, [sample.id for sample in samples], load.device).fork(step))
+            seeds = Seeds.of(seed, [sample.id for sample in samples], load.device).fork(step)
             optimizer.zero_grad()
-            value.backward()
-            size = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-            if not (value.isfinite() and size.isfinite()):
+            if not _accumulate(loss, batch, seeds, recipe.micro_batch or len(batch), parameters):
                 raise CellError(f"Training diverged at step {step + 1}. Try a lower lr.")
             optimizer.step()
             schedule.step()
@@ -59,6 +57,18 @@ def fit(
     if all(map(torch.equal, parameters, original.tower.parameters())):
         raise CellError("Training left every weight as it was: the loss has no gradient.")
     return model.requires_grad_(False)
+
+
+def _accumulate(loss: Loss, batch: Batch, seeds: Seeds, size: int, parameters: list[torch.nn.Parameter]) -> bool:
+    """Back-propagate the batch's mean loss, `size` images at a time. Returns whether all stayed finite."""
+    values = []
+    for start in range(0, len(batch), size):
+        rows = range(len(batch))[start : start + size]
+        value = loss(batch[rows], seeds[rows]) * (len(rows) / len(batch))
+        value.backward()
+        values.append(value.detach())
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return bool(torch.nn.utils.get_total_norm([*values, *gradients]).isfinite())
 
 
 def _epochs(dataset: Dataset, seed: int) -> Iterator[Sample]:

@@ -15,7 +15,7 @@ from robench_plugins.defenses.maxexp.views import with_augmentations
 _SCALE = 100  # of the subspace classifier's logits
 
 
-@finetune
+@finetune(micro_batch=8)  # each image keeps the activations of 16 views
 def maxexp(
     training: Training,
     *,
