@@ -7,6 +7,8 @@ import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
+from open_clip.transform import PreprocessCfg, image_transform_v2
+from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import robench
 from robench import UsageError, demo
@@ -104,6 +106,23 @@ def test_the_fast_path_gives_the_plain_models_values_and_gradients(vision, quick
     assert isinstance(quick.tower, FastTower)
     for got, expected in zip(value_and_gradient(quick, x), value_and_gradient(model, x), strict=True):
         assert relative_error(got, expected) < 1e-5
+
+
+def test_training_on_the_fast_path_gives_the_plain_models_weight_gradients(model):
+    weights = list(model.tower.requires_grad_().parameters())
+    quick, plain = (
+        torch.autograd.grad(each.encode_image(images())[:, 0].sum(), weights)
+        for each in (accelerate(model, images()), model)
+    )
+    torch.testing.assert_close(quick, plain, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["shortest", "longest", "squash"])
+def test_images_get_open_clips_own_preprocessing(mode):
+    clip, image = tiny(VIT), to_pil_image(Seeds.of(0, [0]).uniform(3, 50, 81)[0])
+    clip.visual.preprocess_cfg |= {"resize_mode": mode, "mean": (0, 0, 0), "std": (1, 1, 1)}
+    expected = image_transform_v2(PreprocessCfg(**clip.visual.preprocess_cfg), is_train=False)(image)
+    assert torch.equal(to_tensor(from_open_clip(clip, open_clip.tokenize).resize(image)), expected)
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,12 @@ def test_a_checkpoint_loads_whole_or_not_at_all(tecoa, model, fault):
         load_checkpoint(Path("faulty.safetensors"), model)
 
 
+def test_the_undefended_weights_cannot_pass_for_a_defense(model):
+    save_file(model.tower.state_dict(), "same.safetensors")
+    with pytest.raises(UsageError, match="undefended"):
+        robench.run(defense="tecoa:checkpoint=same.safetensors", n=2)
+
+
 def test_a_checkpoint_of_another_base_model_is_refused(tecoa):
     other = Path(shutil.copytree(Path(demo.__file__).with_name("model"), "other"), "open_clip_model.safetensors")
     weights = load_file(other)

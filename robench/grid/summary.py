@@ -36,9 +36,9 @@ def describe_cell(cell: Cell) -> Row:
 def summary_key(cell: Cell) -> str:
     """What the user asked for. A later answer to the same request replaces the earlier one in reports."""
     fields, train_data = describe_cell(cell), cell.job.train_data
-    request = [fields[name] for name in ("labels", "eps", "norm", "seed", "templates")]
+    request = [fields[name] for name in ("labels", "eps", "norm", "seed", "templates")] + [str(cell.job.settings.suite)]
     if train_data and cell.defense.needs_training:
-        request += [train_data.choice.label, train_data.choice.location, str(cell.job.settings.suite)]
+        request += [train_data.choice.label, train_data.choice.location]
     return digest([*request, cell.data.choice.location])
 
 

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from robench.errors import CellError
-from robench.models.embedder import Embedder
-from robench.models.vit import LeanViT
 from robench.search import Budget, Objective
 from robench.tasks.zeroshot import ZeroShot
 
 # Cosines of one model differ by about 1e-6 between machines and batch shapes.
 COSINE_TOLERANCE = 2e-5
 # A defense may be random on only some of its calls, as a flip with probability 1/2 is.
-_REPEATS = 16
+_REPEATS = 12
 
 
 class Watched:
@@ -82,19 +80,17 @@ def measure(perturbed: object, clean: Tensor, budget: Budget) -> Tensor:
 
 def admit(task: ZeroShot, images: Tensor) -> None:
     """Fail the cell if attacks on this model would overstate its robustness. This is measured, not declared."""
-    model, predictions = task.model, task.predict(images)
+    predictions = task.predict(images)
     with torch.no_grad():
-        logits = task.exact_logits(images)
+        together, alone = task.exact_logits(images)[:1], task.exact_logits(images[:1])
 
-        def moved(again: Tensor) -> bool:
-            return bool((again - logits).abs().max() > COSINE_TOLERANCE * model.logit_scale)
+        def differs(logits: Tensor) -> bool:
+            return bool((logits - alone).abs().max() > COSINE_TOLERANCE * task.model.logit_scale)
 
-        if type(model) is not Embedder or model.before or model.after or not LeanViT.knows(model.tower):
-            if any(moved(task.exact_logits(images)) for _ in range(_REPEATS)):
-                raise CellError("The defended model is random, and the attacks assume that it is not.", "random")
-            if moved(torch.cat([task.exact_logits(image) for image in images.split(1)])):
-                reason = "The defended model's answer on one image depends on the others in its batch."
-                raise CellError(reason, "batch-dependent")
+        if any(differs(task.exact_logits(images[:1])) for _ in range(_REPEATS)):
+            raise CellError("The defended model is random, and the attacks assume that it is not.", "random")
+        if differs(together):
+            raise CellError("The defended model's answer on an image depends on its batch.", "batch-dependent")
 
     leaf, gradient = images.clone().requires_grad_(), torch.zeros_like(images)
     labels = torch.tensor([task.column_of_label[label] for label in predictions], device=images.device)

@@ -32,8 +32,8 @@ def load_checkpoint(path: Path, model: Embedder) -> dict[str, Any]:
     if about.get("format", FORMAT) > FORMAT:
         raise UsageError(f"{path} was written by a newer robench. Upgrade to read it.")
 
-    expected = {name: value.shape for name, value in model.tower.state_dict().items()}
-    given = {name: value.shape for name, value in weights.items()}
+    current = model.tower.state_dict()
+    expected, given = ({name: value.shape for name, value in each.items()} for each in (current, weights))
     if misfits := sorted({name for name, _ in expected.items() ^ given.items()}):
         raise UsageError(
             f"{path} does not fit this model's vision tower: {len(misfits)} tensors are missing, extra or of "
@@ -42,6 +42,8 @@ def load_checkpoint(path: Path, model: Embedder) -> dict[str, Any]:
     # Towers of one architecture all fit each other, but each goes with only the text tower it was tuned against.
     if "text_probe" in about and torch.dist(torch.tensor(about["text_probe"]), _text_probe(model)) > 1e-2:
         raise UsageError(f"{path} was tuned from the model {about['recipe']['model']}, which this one is not.")
+    if all(torch.equal(value.cpu().to(weights[name].dtype), weights[name]) for name, value in current.items()):
+        raise UsageError(f"{path} holds the undefended model's own weights.")
     model.tower.load_state_dict(weights)
     return about.get("recipe", {})
 

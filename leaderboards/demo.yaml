@@ -1,0 +1,4 @@
+suite: demo
+defense: [none, tecoa, maxexp]
+attack: [pgd20, cw, aa]
+n: 1000

@@ -1,0 +1,35 @@
+"""The documentation's examples run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import robench
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("index", "choice"), enumerate([{"defense": "blur"}, {"defense": "anchor"}, {"attack": "momentum"}])
+)
+def test_plugin_examples(index, choice):
+    Path("example.py").write_text(blocks("plugins.md", "python")[index])
+    (cell,) = robench.run(plugin="example.py", n=30, **choice).itertuples()
+    assert cell.status == "done" and cell.flags == []
+    assert 0 < cell.robust < cell.clean
+
+
+def test_grid_and_suite_examples(folders):
+    for root in ("data/cifar10/test", "data/pets/test", "data/tiny-imagenet/train"):
+        folders(root=root)
+    for name, text in zip(("grid.yaml", "suite.yaml"), blocks("running.md", "yaml"), strict=True):
+        Path(name).write_text(text)
+    cells = robench.run("grid.yaml", suite="suite.yaml", dry_run=True)
+    assert len(cells) == 8
+    assert cells.attack_options[0]["step"] == 1 / 255
+    assert cells.defense_options[7].items() >= {"epochs": 2, "lr": 1e-4}.items()
