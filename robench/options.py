@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_json
 
 from robench.errors import UsageError, suggest
 from robench.files import path_digest
@@ -90,7 +90,8 @@ def bind(owner: str, function: Callable[..., Any], given: Mapping[str, Any]) -> 
 
 def plain(options: Mapping[str, Any]) -> dict[str, Any]:
     """Options as JSON can hold them."""
-    return to_jsonable_python(options, fallback=lambda value: getattr(value, "__qualname__", repr(value)))
+    text = to_json(options, inf_nan_mode="strings", fallback=lambda value: getattr(value, "__qualname__", repr(value)))
+    return from_json(text)
 
 
 def fingerprint(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -135,3 +135,10 @@ def test_an_ensemble_is_the_normalised_mean_of_its_prompts(model):
 def test_a_template_that_cuts_off_the_class_is_refused():
     with pytest.raises(UsageError, match="cut off"):
         robench.run(template="very " * 80 + "{}", n=2)
+
+
+def test_a_class_behind_a_broken_link_is_named(folders):
+    root = folders()
+    (root / "hat").symlink_to("unmounted")
+    with pytest.raises(UsageError, match="hat"):
+        robench.run(model="demo", dataset=root)

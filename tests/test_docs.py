@@ -15,7 +15,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    ("index", "choice"), enumerate([{"defense": "blur"}, {"defense": "anchor"}, {"attack": "momentum"}])
+    ("index", "choice"), [(0, {"defense": "blur"}), (1, {"defense": "anchor"}), (2, {"attack": "momentum"})]
 )
 def test_plugin_examples(index, choice):
     Path("example.py").write_text(blocks("plugins.md", "python")[index])

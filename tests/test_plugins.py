@@ -114,3 +114,11 @@ def test_options_take_their_declared_types(text, expected, plugin):
 def test_a_bad_option_is_refused(text, plugin):
     with pytest.raises(UsageError, match=text[:2]):
         robench.run(defense=f"it:{text}", plugin=plugin("defenses", OPTIONS))
+
+
+def test_defaults_that_json_cannot_hold_are_stored_as_text(plugin):
+    file = plugin("defenses", "def it(model, *, cap=float('inf'), kind=torch.float32):\n    return model")
+    assert robench.run(defense="it", n=2, plugin=file).defense_options[0] == {
+        "cap": "Infinity",
+        "kind": "torch.float32",
+    }

@@ -48,6 +48,15 @@ def test_openai_weights_get_quickgelu_on_both_paths(plain):
     torch.testing.assert_close(model.encode_text(["a dog"]), text)
 
 
+def test_half_precision_keeps_a_tiny_gradient():
+    model, x, gradients = load_open_clip("ViT-B-32/openai"), Seeds.of(0, [0]).uniform(3, 224, 224), []
+    for each in (model, accelerate(model, x, half=True)):
+        leaf = x.clone().requires_grad_()
+        gradients += torch.autograd.grad(1e-9 * each.encode_image(leaf)[0, 0], leaf)
+    full, half = gradients
+    assert (half - full).norm() < 0.05 * full.norm()
+
+
 def test_cifar10_has_open_clips_predictions_and_falls_to_pgd(plain, data, records):
     root = data / "cifar10/test"
     (cell,) = robench.run(dataset=root, attack="pgd20", n=48).itertuples()

@@ -153,6 +153,21 @@ def test_a_defense_that_writes_in_place_cannot_reach_other_cells(plugin):
     assert (cells.clean[1], cells.robust[1]) == (alone.clean[0], alone.robust[0])
 
 
+def test_a_defense_changes_its_own_text_tower_and_never_the_shared_one(plugin):
+    source = """
+    import copy
+    def it(model, *, own: bool):
+        text = copy.deepcopy(model.text) if own else model.text
+        text.clip.text_projection.data.neg_()
+        return model.with_text(lambda texts: text(texts))
+    """
+    file = plugin("defenses", source)
+    plain, negated = robench.run(defense=["none", "it:own=true"], n=20, plugin=file).clean
+    assert plain > 0.8 and negated == 0
+    with pytest.raises(robench.UsageError, match="text tower"):
+        robench.run(defense=["it:own=false", "none"], n=20, plugin=file)
+
+
 def test_classes_that_share_a_name_do_not_stall_the_margin(folders, plugin):
     """ImageNet has two classes called "missile". Tied, they would hold the margin at zero with no gradient."""
     source = f"""

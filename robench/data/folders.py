@@ -19,7 +19,8 @@ _CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 def read_class_folders(root: Traversable, *, classes: Literal["present", "imagenet"] = "present") -> Dataset:
     """Read ROOT/CLASS/**/IMAGE. With classes="imagenet", WordNet-id folders compete with all 1,000 classes."""
-    folders = [child for child in _children(root) if child.is_dir()]
+    # Not is_dir(): a class behind a broken link must stop the run, not drop out of it.
+    folders = [child for child in _children(root) if not child.is_file()]
     _check_layout(root, folders)
     if classes == "imagenet":
         names, labels = list(imagenet_classes().values()), _imagenet_labels(folders)

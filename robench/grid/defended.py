@@ -33,7 +33,7 @@ class Defended:
 def load_model(job: Job) -> Defended:
     with as_bad_input(f"The model {job.model.label} does not load."):
         model = _ready(job.model(), job)
-    return Defended(model, digest([model.fingerprint(), job.model.identity]))
+    return Defended(model, _base(model, job))
 
 
 def defend(plain: Defended, defense: Choice, job: Job) -> Defended:
@@ -43,7 +43,14 @@ def defend(plain: Defended, defense: Choice, job: Job) -> Defended:
         training = load_checkpoint(defense.recipe.get("checkpoint") or trained_weights(plain, defense, job), model)
     else:
         with seeded(job.settings.seed, job.device):
-            model = _ready(defense(model), job)
+            try:
+                model = _ready(defense(model), job)
+            finally:
+                if _base(plain.model, job) != plain.base:
+                    raise UsageError(
+                        f"{defense.label} changed the text tower, which all defenses share. "
+                        "Change a copy.deepcopy of model.text, and return model.with_text(it)."
+                    )
     # A trained defense is its weights, however they were come by.
     identity = digest([plain.base, model.fingerprint(), None if defense.recipe else defense.identity])
     return Defended(model, plain.base, identity, training)
@@ -84,6 +91,10 @@ def trained_weights(plain: Defended, defense: Choice, job: Job) -> Path:
     }
     save_checkpoint(path, fit(plain.model, defense, recipe, data.dataset, seed), about)
     return path
+
+
+def _base(model: Embedder, job: Job) -> str:
+    return digest([model.fingerprint(), job.model.identity])
 
 
 def _ready(model: object, job: Job) -> Embedder:

@@ -100,7 +100,9 @@ class _Runner:
         self.store.put_summary(summary.summary_key(cell), row, files)
         name = ", ".join([*row["labels"].values(), show_number(row["eps"])])
         if row["status"] == "done":
-            progress.say(f"{name}: clean {row['clean']:.1%}, robust {row['robust']:.1%}")
+            stages = row["metrics"].get("stages", {}).items()
+            broke = "".join(f"; {stage} broke {each['broke']} of {each['attacked']}" for stage, each in stages)
+            progress.say(f"{name}: clean {row['clean']:.1%}, robust {row['robust']:.1%}{broke}")
         else:
             progress.say(f"{name}: {row['status']}. {row['reason']}")
         return row

@@ -68,6 +68,10 @@ class Embedder(nn.Module):
         """This model with another network from pixels in [0, 1] to embeddings."""
         return self._with(tower=tower)
 
+    def with_text(self, text: Callable[[Sequence[str]], Tensor]) -> Self:
+        """This model with another function from texts to unit embeddings."""
+        return self._with(text=text)
+
     def with_logit_scale(self, scale: float) -> Self:
         return self._with(logit_scale=scale)
 
@@ -89,6 +93,7 @@ class Embedder(nn.Module):
         model = copy.copy(self)
         model._modules = dict(self._modules)  # a shallow copy would share the table of children
         for name, part in parts.items():
+            delattr(model, name)  # torch would refuse a function in a module's place
             setattr(model, name, part)
         return model
 

@@ -1,4 +1,4 @@
-"""The fast path: a lean tower, in half precision and compiled where that pays. Only attacks use it."""
+"""The fast path: a lean tower, in half precision and compiled where that pays. The judge never uses it."""
 
 import copy
 import math

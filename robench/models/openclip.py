@@ -87,6 +87,10 @@ class _TextTower(nn.Module):
         self.clip, self.tokenizer = clip, tokenizer
         self._encoded: dict[tuple[object, ...], Tensor] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may be given other weights, so it starts with nothing remembered."""
+        return super().__getstate__() | {"_encoded": {}}
+
     @torch.no_grad()
     def forward(self, texts: Sequence[str]) -> Tensor:
         weight = self.clip.logit_scale
