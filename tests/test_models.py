@@ -15,6 +15,7 @@ from robench import UsageError, demo
 from robench.models import fast, from_open_clip, load_open_clip
 from robench.models.fast import FastTower, accelerate
 from robench.search import Budget, Seeds
+from robench.tasks.zeroshot import ZeroShot
 from robench_plugins.attacks import autoattack
 
 DEMO = Path(demo.__file__).with_name("model")
@@ -169,6 +170,16 @@ def test_half_precision_keeps_gradients_of_every_size(model):
     for got, expected in zip(value_and_gradient(quick, x, scales), value_and_gradient(model, x, scales), strict=True):
         assert got.dtype == torch.float32
         assert relative_error(got, expected) < 0.02
+
+
+def test_the_judge_and_the_fast_paths_check_run_without_tf32(model):
+    conv, seen = torch.backends.cudnn.conv, []
+    before = conv.fp32_precision
+    watched = model.with_input(lambda x: (seen.append(conv.fp32_precision), x)[1])
+    accelerate(watched, images())
+    ZeroShot(watched, ["bag", "coat"], ["{}"], 8).predict(images())
+    assert seen == ["ieee"] * 3
+    assert conv.fp32_precision == before != "ieee"
 
 
 def test_half_precision_gives_the_same_score(tecoa):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robench.models.embedder import Embedder, Tower
+from robench.models.precision import full_precision
 from robench.models.vit import LeanViT
 
 # Compiling ViT-B/32 takes about as long as this many eager passes lose. Waiting that long before compiling
@@ -91,7 +92,7 @@ def accelerate(
     tower = model.tower
     if type(model) is not Embedder or not isinstance(tower, Tower) or not LeanViT.knows(tower):
         return model
-    with torch.no_grad():
+    with torch.no_grad(), full_precision():
         # Copies, because a defense may write to its input.
         expected, lean = (each.encode_image(example.clone()) for each in (model, model.with_tower(LeanViT(tower))))
     if not (lean - expected).norm() <= 1e-3 * expected.norm():

@@ -1,9 +1,7 @@
 """Zero-shot classification: an image gets the class whose prompts it is closest to."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +10,7 @@ from torch import Tensor
 from robench.errors import CellError, UsageError
 from robench.models.embedder import Embedder
 from robench.models.fast import FastTower
+from robench.models.precision import full_precision
 
 # A change of batch shape moves a float32 cosine by about 1e-7.
 _ROUNDING = 2e-6
@@ -40,7 +39,7 @@ class ZeroShot:
         self.classes = len(names)
         self.label_of_column = [first[name] for name in names]
         self.column_of_label = {label: column for column, label in enumerate(self.label_of_column)}
-        with _full_precision():
+        with full_precision():
             self.head = F.normalize(embed_prompts(model, names, templates).mean(1), dim=-1)  # [classes, D]
         _check_distinct(self.head, names)
 
@@ -58,7 +57,7 @@ class ZeroShot:
         return self._logits(self.fast, images)
 
     def exact_logits(self, images: Tensor) -> Tensor:
-        with _full_precision():
+        with full_precision():
             return self._logits(self.model, images)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -107,18 +106,3 @@ def _check_distinct(head: Tensor, names: Sequence[str]) -> None:
             f"The model reads the prompts for '{names[first]}' and '{names[second]}' as the same text. "
             "Is the template so long that the name is cut off?"
         )
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """Turn off TF32, which cuDNN uses by default and a plugin may have turned on for matmuls."""
-    backends: Any = torch.backends
-    settings = (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.matmul)
-    before = [setting.fp32_precision for setting in settings]
-    for setting in settings:
-        setting.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for setting, value in zip(settings, before, strict=True):
-            setting.fp32_precision = value
