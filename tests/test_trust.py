@@ -41,13 +41,11 @@ def test_batch_size_does_not_change_verdicts(attack, n, precision, share, record
         assert sum(other[name] == verdict for name, verdict in runs[0].items()) >= share * n
 
 
-@pytest.mark.parametrize(("attack", "n"), [("aa", 50), ("pgd20", 100)])
-def test_scaling_the_logits_does_not_raise_the_score(attack, n, plugin):
+@pytest.mark.parametrize(("attack", "n"), [("aa", 50), ("pgd20", 500), ("cw", 500)])
+def test_scaling_the_logits_does_not_change_the_score(attack, n, plugin):
     defenses = ["none", "it:by=0.01", "it:by=10000"]
     plain, small, large = robench.run(defense=defenses, attack=attack, n=n, plugin=plugin("defenses", SCALED)).robust
-    assert large <= plain
-    # At 0.01 cross-entropy weighs all wrong classes alike, which only an ensemble with a DLR stage makes up for.
-    assert small <= plain or attack == "pgd20"
+    assert small == plain == large
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,9 @@ class Defended:
     model: Embedder
     base: str
     """A hash of the model before the defense: its weights, and the code and options that made it."""
+    base_logit_scale: float
     identity: str | None = None
-    """The same, after the defense."""
+    """A hash like `base`, after the defense."""
     training: dict[str, Any] = field(default_factory=dict)
     """How the weights were trained, where that is known."""
 
@@ -33,7 +34,7 @@ class Defended:
 def load_model(job: Job) -> Defended:
     with as_bad_input(f"The model {job.model.label} does not load."):
         model = _ready(job.model(), job)
-    return Defended(model, _base(model, job))
+    return Defended(model, _base(model, job), model.logit_scale)
 
 
 def defend(plain: Defended, defense: Choice, job: Job) -> Defended:
@@ -53,7 +54,7 @@ def defend(plain: Defended, defense: Choice, job: Job) -> Defended:
                     )
     # A trained defense is its weights, however they were come by.
     identity = digest([plain.base, model.fingerprint(), None if defense.recipe else defense.identity])
-    return Defended(model, plain.base, identity, training)
+    return Defended(model, plain.base, plain.base_logit_scale, identity, training)
 
 
 def trained_weights(plain: Defended, defense: Choice, job: Job) -> Path:

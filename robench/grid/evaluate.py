@@ -65,7 +65,9 @@ class Evaluation:
 
     def __init__(self, subject: Subject, data: Data, load: ImageLoader) -> None:
         self.subject, self.data, self.load = subject, data, load
-        self.plain = ZeroShot(subject.model, data.dataset.classes, data.templates, subject.batch_size)
+        # A defense's temperature changes no prediction, so it must not get to weaken cross-entropy attacks.
+        loss_scale = subject.defended.base_logit_scale
+        self.plain = ZeroShot(subject.model, data.dataset.classes, data.templates, subject.batch_size, loss_scale)
         self.probe = self._probe()
         self._clean: dict[Sample, int] = {}
         self._admitted = False

@@ -31,8 +31,19 @@ class ZeroShot:
 
     metric = "accuracy"
     exits_early = True
+    _to_loss_scale = 1.0
 
-    def __init__(self, model: Embedder, classes: Sequence[str], templates: Sequence[str], batch_size: int) -> None:
+    def __init__(
+        self,
+        model: Embedder,
+        classes: Sequence[str],
+        templates: Sequence[str],
+        batch_size: int,
+        loss_scale: float | None = None,
+    ) -> None:
+        """`loss_scale` is the logit scale at which `loss` reads the logits, if not the model's own."""
+        if loss_scale and model.logit_scale:
+            self._to_loss_scale = loss_scale / model.logit_scale
         self.model, self.fast, self.batch_size = model, model, batch_size
         first = {name: label for label, name in reversed(list(enumerate(classes)))}
         names = sorted(first, key=first.__getitem__)
@@ -66,7 +77,7 @@ class ZeroShot:
         It orders points as cross-entropy does and its gradient points the same way, so attacks take the same
         steps. Cross-entropy itself rounds to zero on a confident sample, gradient and all.
         """
-        true, others = _split(logits, labels)
+        true, others = _split(logits * self._to_loss_scale, labels)
         return others.logsumexp(1) - true
 
     def margin(self, logits: Tensor, labels: Tensor) -> Tensor:
