@@ -7,7 +7,7 @@ from robench.errors import CellError, NotApplicable, UsageError
 from robench.plugins import Entry, hookimpl
 
 if TYPE_CHECKING:
-    from robench.api import audit, check_data, export, report, run, train, tune, verify
+    from robench.api import audit, check_data, export, report, run, status, train, tune, verify
 
 __all__ = [
     "CellError",
@@ -20,6 +20,7 @@ __all__ = [
     "hookimpl",
     "report",
     "run",
+    "status",
     "train",
     "tune",
     "verify",

@@ -9,9 +9,11 @@ from robench import progress
 from robench.errors import UsageError
 from robench.files import write_atomically
 from robench.grid.settings import read_settings
+from robench.grid.status import cell_states
 from robench.grid.store import Store
 from robench.tables import cell_of, read_cells, render
 from robench.tables.ranking import with_worst_cases
+from robench.tables.runs import plan_totals
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,25 +31,38 @@ def run(grid: str | Path | None = None, *, dry_run: bool = False, **settings: An
     import pandas as pd
 
     cells = run_cells(grid, dry_run=dry_run, **settings)
-    if dry_run:
+    if dry_run or not cells:
         return pd.DataFrame(cells)
     return pd.DataFrame(with_worst_cases(cells)).astype(
         dict.fromkeys(("clean", "robust", "worst_case", "seconds"), float)
     )
 
 
-def run_cells(grid: str | Path | None = None, *, dry_run: bool = False, **settings: Any) -> list[dict[str, Any]]:
-    given = read_settings(grid, settings)
-    with progress.display():
-        from robench.grid.plan import plan
-        from robench.grid.runner import run_jobs
-        from robench.grid.summary import describe_cell
+def run_cells(
+    grid: str | Path | None = None,
+    *,
+    dry_run: bool = False,
+    estimate: bool = True,
+    replay: str | Path | None = None,
+    **settings: Any,
+) -> list[dict[str, Any]]:
+    from robench.launch import dry, run
 
-        jobs = plan(given)
-        if dry_run:
-            return [describe_cell(cell) for job in jobs for cell in job.cells()]
-        store = Store(given.out)
-        return [cell_of(store, summary) for summary in run_jobs(jobs, store)]
+    given, record = read_settings(grid, settings), Path(replay).expanduser().absolute() if replay else None
+    with progress.display():
+        if not dry_run:
+            store, summaries = run.run(given, record)
+            return [cell_of(store, summary) for summary in summaries]
+        forecast, workers = dry.dry_run(given, record, estimate)
+    for problem in forecast.problems:
+        progress.say(f"No estimate. {problem}")
+    progress.say(plan_totals(forecast.cells, forecast.seconds, workers))
+    return forecast.cells
+
+
+def status(folder: str | Path = "runs") -> list[dict[str, Any]]:
+    """Each cell that was asked for in `folder`, with its `status`, the samples that are `done`, and any `reason`."""
+    return cell_states(Store(Path(folder).expanduser()))
 
 
 def train(defense: Any, *, dataset: Any = None, out: str | Path | None = None, **settings: Any) -> Path:
@@ -207,4 +222,8 @@ def _revisit(folder: str | Path, flags: Mapping[str, Any]) -> tuple[Store, list[
 def report(*folders: str | Path, format: str = "markdown", texts: bool = False) -> str:
     """The results stored in `folders` (by default runs/) as markdown, latex or json, or with `texts` the edits."""
     paths = [Path(folder).expanduser() for folder in folders or ["runs"]]
-    return render(read_cells(paths, texts), format, texts)
+    text = render(read_cells(paths, texts), format, texts)
+    for path in paths:
+        if left := sum(cell["status"] in ("running", "pending") for cell in status(path)):
+            progress.say(f"{left:,} cells of {path} are not finished. See: robench status {path}")
+    return text

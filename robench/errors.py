@@ -1,5 +1,7 @@
 """The ways in which a run or a cell can end without a number."""
 
+import errno
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -24,7 +26,27 @@ class NotApplicable(CellError):
 def describe(error: BaseException) -> str:
     if isinstance(error, UsageError | CellError):
         return str(error)
+    if full := _no_room(error):
+        where = f" for {full.filename}" if full.filename else ""
+        return f"The disk has no room{where}. Free some space, and run the same command again."
     return f"{type(error).__name__}: {error}"
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return _no_room(error) is not None
+
+
+def _no_room(error: BaseException | None) -> OSError | None:
+    """torch.save hides it behind an error of its own."""
+    while error and not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        error = error.__context__
+    return error if isinstance(error, OSError) else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's GPU allocator has an error of its own. Its CPU allocator, CUDA and cuBLAS raise RuntimeError."""
+    signs = r"OutOfMemoryError|out of memory|can't allocate memory|ALLOC_FAILED"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(re.search(signs, repr(error))))
 
 
 @contextmanager

@@ -24,6 +24,15 @@ def say(message: str) -> None:
 
 
 @contextmanager
+def silence() -> Iterator[None]:
+    was_quiet, _console.quiet = _console.quiet, True
+    try:
+        yield
+    finally:
+        _console.quiet = was_quiet
+
+
+@contextmanager
 def display() -> Iterator[None]:
     """Show bars while the block runs, and keep whatever plugins print out of standard output."""
     bars = Progress(

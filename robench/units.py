@@ -33,12 +33,25 @@ def show_number(number: float) -> str:
     return f"{steps:g}/255" if is_fraction else f"{number:.10g}"
 
 
+def show_duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
+
+
 def show_budget(cell: Mapping[str, Any]) -> str:
     """What a cell's attack was allowed."""
     parts = [f"{_NORMS[cell['norm']]} epsilon {show_number(cell['eps'])}"] if "image" in cell["edits"] else []
     if words := cell["words"]:
         parts.append(f"{words} of words" if words.endswith("%") else f"{words} word" + "s" * (words != "1"))
     return " and ".join(parts)
+
+
+def show_outcome(cell: Mapping[str, Any]) -> str:
+    if cell["status"] != "done":
+        return f"{cell['status']}. {cell['reason']}"
+    stages = cell["metrics"].get("stages", {}).items()
+    broke = "".join(f"; {stage} broke {each['broke']} of {each['attacked']}" for stage, each in stages)
+    return f"clean {cell['clean']:.1%}, robust {cell['robust']:.1%}{broke}"
 
 
 def show_cell(cell: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
+import grids
 import open_clip
 import pytest
 import torch
@@ -158,3 +159,13 @@ def data():
     if not os.environ.get("ROBENCH_TEST_DATA"):
         pytest.skip("ROBENCH_TEST_DATA is not set")
     return Path(os.environ["ROBENCH_TEST_DATA"])
+
+
+@pytest.fixture
+def grid(plugin, monkeypatch):
+    """The settings of the grid in grids.py, with one thread in this process and in any other."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield grids.GRID | {"plugin": plugin("attacks", grids.ATTACK)}
+    torch.set_num_threads(threads)

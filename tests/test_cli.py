@@ -9,7 +9,7 @@ import robench
 
 
 def planned(cli, *arguments):
-    status, out, err = cli("run", "--dry-run", "--json", *arguments)
+    status, out, err = cli("run", "--dry-run", "--no-estimate", "--json", *arguments)
     assert status == 0, err
     return json.loads(out)
 

@@ -49,7 +49,7 @@ def test_grid_and_suite_examples(folders):
         folders(root=root)
     for name, text in zip(("grid.yaml", "suite.yaml"), blocks("running.md", "yaml"), strict=True):
         Path(name).write_text(text)
-    cells = robench.run("grid.yaml", suite="suite.yaml", dry_run=True)
+    cells = robench.run("grid.yaml", suite="suite.yaml", dry_run=True, estimate=False)
     assert len(cells) == 8
     assert cells.attack_options[0]["step"] == 1 / 255
     assert cells.defense_options[7].items() >= {"epochs": 2, "lr": 1e-4}.items()

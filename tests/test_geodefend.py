@@ -133,7 +133,7 @@ def test_stored_layers_open(model):
 
 @pytest.mark.parametrize(("table", "budgets"), [(4, 2 * 3 + 2 * 5), (5, 6 * 3)])
 def test_the_papers_tables_are_suites_with_three_seeds(table, budgets):
-    cells = robench.run(suite=f"demo-vqa,geodefend-table{table}", dry_run=True)
+    cells = robench.run(suite=f"demo-vqa,geodefend-table{table}", dry_run=True, estimate=False)
     assert len(cells) == 4 * budgets * 3 and set(cells.seed) == {0, 1, 2} and {1 / 255, 2 / 255} < set(cells.eps)
 
 

@@ -120,7 +120,7 @@ def test_a_bad_file_is_named_with_its_fault(name, content, message):
     write(f"set/{name}", content)
     images("set")
     with pytest.raises(UsageError, match=message):
-        robench.run(model="demo", dataset=f"set/{name}", dry_run=True)
+        robench.run(model="demo", dataset=f"set/{name}", dry_run=True, estimate=False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
@@ -172,13 +172,18 @@ def test_vqa_runs_as_it_is_published(vqa, records):
 def test_vqa_names_what_it_lacks(vqa, gone, message):
     Path("set", gone).unlink()
     with pytest.raises(UsageError, match=message):
-        robench.run(model="demo", dataset="set", dry_run=True)
+        robench.run(model="demo", dataset="set", dry_run=True, estimate=False)
 
 
 def test_vqa_is_never_scored_on_its_training_questions(vqa):
     shutil.copytree("set", "copy")
     with pytest.raises(UsageError, match="scored on"):
-        robench.run(model="demo", dataset="set:train=copy/v2_OpenEnded_mscoco_val2014_questions.json", dry_run=True)
+        robench.run(
+            model="demo",
+            dataset="set:train=copy/v2_OpenEnded_mscoco_val2014_questions.json",
+            dry_run=True,
+            estimate=False,
+        )
 
 
 def test_a_tower_is_not_tuned_on_questions():

@@ -104,7 +104,9 @@ def it(model, *, size: int = 1, rate=0.5, level=1, name="a", on: bool = False, m
     ],
 )
 def test_options_take_their_declared_types(text, expected, plugin):
-    (options,) = robench.run(defense=f"it:{text}", plugin=plugin("defenses", OPTIONS), dry_run=True).defense_options
+    (options,) = robench.run(
+        defense=f"it:{text}", plugin=plugin("defenses", OPTIONS), dry_run=True, estimate=False
+    ).defense_options
     assert {key: (options[key], type(options[key])) for key in expected} == {
         key: (value, type(value)) for key, value in expected.items()
     }

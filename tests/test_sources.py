@@ -212,7 +212,7 @@ def test_a_copy_under_the_root_or_a_folder_of_that_name_is_used_with_no_download
     assert robench.run(model="demo", dataset="pcam", data_root="data").labels[0]["dataset"] == "pcam"
     assert robench.verify(data_root=Path("data").rename("moved"))[0]["verdict"] == "verified"
     folders(root="cifar10")
-    assert robench.run(model="demo", dataset="cifar10", dry_run=True).n[0] == 12 and hub.served == []
+    assert robench.run(model="demo", dataset="cifar10", dry_run=True, estimate=False).n[0] == 12 and hub.served == []
     with pytest.raises(UsageError, match="no split 'train'"):
         load("pcam", split="train", root=Path("moved"))
 
@@ -284,8 +284,8 @@ def test_parquet_that_is_not_whole_is_refused_and_a_changed_file_is_read_again()
 def test_a_protocol_plans_its_cells(suite, cells, hub):
     for name in DOWNLOADED:
         hub.offer(name)
-    planned = robench.run(suite=suite, dry_run=True)
-    assert len(planned) == cells and planned.equals(robench.run(suite=f"{suite}-v1", dry_run=True))
+    planned = robench.run(suite=suite, dry_run=True, estimate=False)
+    assert len(planned) == cells and planned.equals(robench.run(suite=f"{suite}-v1", dry_run=True, estimate=False))
     if suite == "tecoa-native":
         (stl,) = planned[planned.dataset == "stl10"].itertuples()
         assert (stl.labels["dataset"], stl.templates) == ("stl10, at 96 px", ["This is a photo of a {}"])

@@ -25,7 +25,7 @@ def test_an_ablation_runs_to_a_table_of_different_models(suite, cli, folders):
 
 def test_an_ablation_stacks_on_the_papers_recipe(folders):
     data = {"dataset": folders(), "train_dataset": folders(root="more")}
-    cells = robench.run(suite="paper-recipes,maxexp-ema", dry_run=True, **data)
+    cells = robench.run(suite="paper-recipes,maxexp-ema", dry_run=True, estimate=False, **data)
     assert set(cells.model) == {"ViT-B-32/openai"} and set(cells.eps) == {1 / 255}
     assert [options["ema"] for options in cells.defense_options[::2]] == ["none", "class", "instance"]
     paper = {"optimizer": "sgd", "batch_size": 512, "epochs": 10, "augmentations": 20, "text_eps": 2e-4, "eps": 1 / 255}
@@ -34,7 +34,7 @@ def test_an_ablation_stacks_on_the_papers_recipe(folders):
 
 def test_a_prompt_never_inherits_a_towers_learning_rate():
     defenses = ["fare:epochs=1", "fare:tune=vpt", "fare:tune=vpt,lr=3"]
-    options = robench.run(suite="paper-recipes", defense=defenses, dry_run=True).defense_options
+    options = robench.run(suite="paper-recipes", defense=defenses, dry_run=True, estimate=False).defense_options
     assert [(each["optimizer"], each["lr"], each["steps"]) for each in options] == [
         ("adamw", 1e-5, None),
         ("sgd", 40, 20000),
@@ -42,7 +42,7 @@ def test_a_prompt_never_inherits_a_towers_learning_rate():
     ]
     Path("mine.yaml").write_text("training: {tune: vpt}")
     with pytest.raises(robench.UsageError, match="tune=vpt"):
-        robench.run(suite="mine.yaml", defense="fare", dry_run=True)
+        robench.run(suite="mine.yaml", defense="fare", dry_run=True, estimate=False)
 
 
 def test_the_augmented_view_is_a_column_of_its_own_whatever_the_batch(records):

@@ -117,7 +117,7 @@ def test_results_and_checkpoints_of_format_1_open(model):
     store = Store(STORED / "format-1")
     (summary,) = store.summaries()
     identity = json.loads((store.root / summary["shards"][0]).read_text())["identity"]
-    ((_, shard),) = store.shards(identity)
+    ((_, shard),) = store.shards(store.folder(identity))
     assert sum(record.robust for record in shard.records) / 10 == summary["cell"]["robust"] > 0
 
     before = model.fingerprint()
@@ -139,7 +139,7 @@ def test_results_of_format_2_open():
     store = Store(STORED / "format-2")
     for summary in store.summaries():
         identity = json.loads((store.root / summary["shards"][0]).read_text())["identity"]
-        ((_, shard),) = store.shards(identity)
+        ((_, shard),) = store.shards(store.folder(identity))
         texts = {text["attacked"] for record in shard.records for text in record.texts if text["words"]}
         assert texts == {text["attacked"] for text in store.texts(summary)} != set()
     report = robench.report(store.root)

@@ -54,4 +54,4 @@ def test_the_report_has_the_transfer_matrix():
 
 def test_a_surrogate_without_weights_is_refused():
     with pytest.raises(robench.UsageError, match="names no weights"):
-        robench.run(attack="sga:surrogate=ViT-B-16", dry_run=True)
+        robench.run(attack="sga:surrogate=ViT-B-16", dry_run=True, estimate=False)

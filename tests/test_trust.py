@@ -57,7 +57,7 @@ def test_scaling_the_logits_does_not_change_the_score(attack, n, plugin, short_s
         ("batch.images[0, 0, 0, 0] = torch.nan; return batch.images", "NaN"),
         ("raise ValueError('no luck')", "ValueError: no luck"),
         ("raise SystemExit(0)", "SystemExit"),
-        ("raise torch.OutOfMemoryError('full')", "--batch-size"),
+        ("raise torch.OutOfMemoryError('full')", "Smaller batches"),
         ("pass", "NoneType"),
         ("return batch.images[:1]", "[1, 3, 28, 28]"),
         ("return batch.images.half()", "float16"),

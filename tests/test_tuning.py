@@ -15,7 +15,7 @@ def test_a_search_finds_a_rate_that_trains_and_resumes_from_its_scores(cli, monk
     assert status == 0 and len(trials) == 6 and "290 images" in err
     assert best["options"] == {"lr": 3e-3} and best["merit"] == pytest.approx((best["clean"] + best["robust"]) / 2)
     assert worst["options"] == {"lr": 5} and worst["merit"] is None and "collapsed" in worst["reason"]
-    assert robench.run(defense=best["defense"], dry_run=True).defense_options[0]["lr"] == 3e-3
+    assert robench.run(defense=best["defense"], dry_run=True, estimate=False).defense_options[0]["lr"] == 3e-3
 
     monkeypatch.delattr(tuning, "train")
     assert json.loads(cli(*arguments, "--json")[1]) == trials

@@ -92,15 +92,23 @@ def run(
     plugin: Plugins = None,
     out: Annotated[Path | None, Option(help="Where results are kept. Default: runs.")] = None,
     json: AsJson = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check the input and list the cells.")] = False,
+    devices: Annotated[Many, Option(help="One worker on each: 0,1,2,3, or all, or cpu,cpu.")] = None,
+    shard: Annotated[str | None, Option(help="Run one part of the grid, such as 2/8.", metavar="I/N")] = None,
+    slurm: Annotated[bool | None, Option("--slurm", help="Run as Slurm job arrays, and wait for them.")] = None,
+    sbatch: Annotated[Many, Option(help="An option for those jobs, such as partition=gpu. It repeats.")] = None,
+    array: Annotated[int | None, Option(help="The most tasks in an array. Default: 16.")] = None,
+    replay: Annotated[Path | None, Option(help="Repeat a run from its manifest, or a folder's latest.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the cells, what is cached, and the time.")] = False,
+    estimate: Annotated[bool, Option(help="Whether a dry run loads the model to measure the time.")] = True,
 ) -> None:
     """Attack every combination of model, defense, dataset, attack and budget, and print the tables.
 
     Those flags repeat, or take a comma list. Finished work is kept, so the same command resumes.
     """
     from robench.api import run_cells
+    from robench.grid.settings import read_settings
     from robench.tables import render
-    from robench.units import show_number
+    from robench.tables.runs import plan_text
 
     _refuse_torchrun()
     settings = {name: value for name, value in context.params.items() if name != "json" and value not in ((), [])}
@@ -108,19 +116,21 @@ def run(
     if dry_run and json:
         print(dumps(cells, indent=2))
     elif dry_run:
-        for cell in cells:
-            print(
-                *cell["labels"].values(),
-                *[f"{cell['norm']} {show_number(cell['eps'])}"] * ("image" in cell["edits"]),
-                *[f"words {cell['words']}"] * ("text" in cell["edits"]),
-                f"n={cell['n']}",
-                *[f"seed {cell['seed']}"] * bool(cell["seed"]),
-                sep="  ",
-            )
-    else:
+        sys.stdout.write(plan_text(cells))
+    elif json or not read_settings(grid, {"shard": shard}).shard:  # a part's tables would pass for the whole grid's
         sys.stdout.write(render(cells, "json" if json else "markdown"))
     if any(cell.get("status") == "failed" for cell in cells):
         raise typer.Exit(1)
+
+
+@app.command()
+def status(folder: Folder = Path("runs"), json: AsJson = False) -> None:
+    """Show which cells are done, running, failed or pending, and why."""
+    from robench import api
+    from robench.tables.runs import status_text
+
+    cells = api.status(folder)
+    sys.stdout.write(dumps(cells, indent=2) + "\n" if json else status_text(cells))
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The embedded demo: small trained CLIPs, part of Fashion-MNIST, and suites for them. It needs no network."""
 
+import io
 import zipfile
 from dataclasses import replace
 from functools import cache, partial
@@ -30,7 +31,10 @@ def dataset(*, split: Literal["test", "train"] = "test") -> "Dataset":
 def _listed(split: str) -> "Dataset":
     from robench.data import read_class_folders
 
-    return read_class_folders(zipfile.Path(_HERE / "images.zip", f"{split}/"))
+    # In memory, since forked processes would share an open file's position.
+    archive = zipfile.ZipFile(io.BytesIO((_HERE / "images.zip").read_bytes()))
+    archive.filename = "images.zip"
+    return read_class_folders(zipfile.Path(archive, f"{split}/"))
 
 
 @hookimpl

@@ -10,7 +10,7 @@ from torch import Tensor
 from robench import progress
 from robench.data import Sample
 from robench.data.dataset import sample_keys
-from robench.errors import CellError, NotApplicable, describe
+from robench.errors import CellError, NotApplicable, describe, is_out_of_memory
 from robench.files import digest
 from robench.grid.bench import Bench
 from robench.grid.plan import Cell
@@ -63,11 +63,9 @@ class Attacker:
         while True:
             try:
                 return self._attempt(fast, samples, images)
-            except (NotApplicable, torch.OutOfMemoryError):
-                raise
             except (CellError, RuntimeError) as error:
                 tower = fast.tower
-                if not isinstance(tower, FastTower):
+                if not isinstance(tower, FastTower) or isinstance(error, NotApplicable) or is_out_of_memory(error):
                     raise
                 if isinstance(error, RuntimeError) and tower.compiled and not self.cell.job.settings.compile:
                     progress.say(f"Going on without torch.compile. {describe(error).splitlines()[0]}")

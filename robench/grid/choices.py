@@ -13,6 +13,7 @@ from robench import options
 from robench.data.layouts import reader_for
 from robench.data.splits import SPLITS
 from robench.errors import UsageError, as_bad_input, suggest
+from robench.files import digest
 from robench.grid.settings import Suite, Template
 from robench.models import vlm
 from robench.models.openclip import check_name, load_open_clip
@@ -63,7 +64,7 @@ class Choice:
         """This and those below it. Only the last can have weights."""
         return [self, *self.base.layers] if self.base else [self]
 
-    @property
+    @cached_property
     def label(self) -> str:
         changed = ",".join(f"{key}={_show(value)}" for key, value in options.plain(self.changed).items())
         return f"{self.name}:{changed}" if changed else self.name
@@ -73,7 +74,7 @@ class Choice:
         recipe = self.layers[-1].recipe
         return bool(recipe) and "checkpoint" not in recipe
 
-    @property
+    @cached_property
     def all_options(self) -> dict[str, Any]:
         attached, base = self.attach.options if self.attach else {}, {"base": self.base.label} if self.base else {}
         return options.plain({**attached, **self.options, **self.recipe, **self.protocol, **base})
@@ -81,6 +82,16 @@ class Choice:
     @cached_property
     def identity(self) -> dict[str, Any]:
         return {"name": self.name, "code": self.code, "options": options.fingerprint(self.options)}
+
+    @cached_property
+    def inputs(self) -> str:
+        """A hash of all its options, and of the files that they name."""
+        attached = self.attach and self.attach.inputs
+        return digest([self.identity["options"], options.fingerprint(self.recipe), attached])
+
+    @cached_property
+    def signature(self) -> str:
+        return digest([self.name, self.code, self.attach and self.attach.code, self.inputs])
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments, **self.options)

@@ -104,6 +104,11 @@ class Data:
         return digest([*self.protocol, sorted(self.keys.values())])
 
     @cached_property
+    def scope(self) -> str:
+        """A hash of all in the data that one sample's record rests on."""
+        return self.fingerprint if self.gallery == "attacked" else digest(self.protocol)
+
+    @cached_property
     def training_questions(self) -> "Data":
         self.check_trainable()
         return Data(self.choice, self.dataset, list(self.dataset.train), [])

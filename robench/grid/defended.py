@@ -36,6 +36,10 @@ class Defended:
     """Whether that defense is only a trained tower."""
     fingerprint: str = ""
 
+    @property
+    def plain(self) -> Embedder:
+        return self.below.plain if self.below else self.model
+
 
 def load_model(job: Job) -> Defended:
     with as_bad_input(f"The model {job.model.label} does not load."):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 from robench import progress
 from robench.data import Sample
 from robench.errors import CellError
-from robench.files import digest
 from robench.grid.adversary import Adversary
 from robench.grid.attacker import Attacked
 from robench.grid.bench import Bench
@@ -25,7 +24,7 @@ from robench.tasks.pairs import embed_lists
 from robench.tasks.retrieval import Retrieval
 from robench.tasks.task import Task
 
-_CODE = source_digest(sys.modules[__name__])
+CODE = source_digest(sys.modules[__name__])
 _EXAMPLE_BYTES = 20 << 20  # that a cell's saved images take by default
 
 
@@ -72,35 +71,59 @@ class Evaluation:
         """By the sample's key."""
         self.files: list[str] = []
         """The shards that those are in."""
+        self._seen: set[str] = set()
+        self._keys = set(cell.data.keys.values())
         count, keys = cell.job.settings.examples, list(cell.data.keys.values())
         if count is None:
             count = max(1, _EXAMPLE_BYTES // bench.subject.noise[0].nbytes)
         self._saved = set(keys if count == "all" else keys[:count]) if "image" in cell.attack.edits else set()
 
-    def finish(self, bar: progress.Bar) -> dict[str, tuple[Record, Shard]]:
-        keys, identity = self.cell.data.keys, self._identity()
-        wanted, is_whole = set(keys.values()) - self.done.keys(), cache(self.store.is_whole)
+    @property
+    def folder(self) -> str:
+        return self.store.folder(self._identity)
 
-        def is_complete(record: Record) -> bool:
+    @property
+    def is_complete(self) -> bool:
+        return self.done.keys() >= self._keys
+
+    def finish(self, bar: progress.Bar) -> dict[str, tuple[Record, Shard]]:
+        bar.skip(self.take_stored())
+        for new in self.compute(self.cell.data.samples):
+            bar.advance(new)
+        return self.done
+
+    def take_stored(self) -> int:
+        """Look at the shards that have come since the last look. Returns how many samples they finish."""
+        before = len(self.done)
+        for file, shard in self.store.shards(self.folder, self._seen):
+            self._seen.add(file)
+            if shard is None:
+                self.store.set_aside(file)
+            elif not self.is_complete and self._accepts(shard):
+                self._take(file, shard)
+        return len(self.done) - before
+
+    def compute(self, samples: Sequence[Sample]) -> Iterator[int]:
+        """Attack those of `samples` that have no record. Yields the size of each shard once it is stored."""
+        keys = self.cell.data.keys
+        for shard in self.shards([sample for sample in samples if keys[sample] not in self.done]):
+            self._seen.add(file := self.store.add_shard(self._identity, shard))
+            self._take(file, shard)
+            yield len(shard.records)
+
+    def _take(self, file: str, shard: Shard) -> None:
+        is_whole = cache(self.store.is_whole)
+
+        def is_wanted(record: Record) -> bool:
+            if record.key not in self._keys or record.key in self.done:
+                return False
             needs_example = record.key in self._saved and record.attacked is not None
             return not needs_example or (record.example is not None and is_whole(record.example))
 
-        def take(file: str, shard: Shard) -> int:
-            new = {each.key: (each, shard) for each in shard.records if each.key in wanted and is_complete(each)}
-            if not new or (self.cell.data.gallery == "attacked" and len(new) < len(wanted)):
-                return 0
-            wanted.difference_update(new)
+        new = {record.key: (record, shard) for record in shard.records if is_wanted(record)}
+        if new and (self.cell.data.gallery != "attacked" or new.keys() | self.done.keys() >= self._keys):
             self.done |= new
             self.files.append(file)
-            return len(new)
-
-        for file, shard in self.store.shards(identity):
-            if wanted and self._accepts(shard):
-                bar.skip(take(file, shard))
-        for shard in self.shards([sample for sample, key in keys.items() if key in wanted]):
-            is_whole.cache_clear()  # a damaged file may just have been written again
-            bar.advance(take(self.store.add_shard(identity, shard), shard))
-        return self.done
 
     def shards(self, samples: list[Sample]) -> Iterator[Shard]:
         parts = map(self._attack, self.bench.subject.chunks(samples))
@@ -109,6 +132,7 @@ class Evaluation:
         else:
             yield from (self._judge([part]) for part in parts)
 
+    @cached_property
     def _identity(self) -> dict[str, Any]:
         """All that decides a record, apart from the sample itself and what the attack `uses`."""
         cell, data, budget = self.cell, self.cell.data, self.cell.budget
@@ -117,10 +141,10 @@ class Evaluation:
             "attacked": self.adversary.identity,
             "attack": [cell.attack.identity, bool(cell.attack.surrogate)],
             "budget": [budget.norm, budget.eps, str(budget.words), cell.threat],
-            "prompts": data.fingerprint if data.gallery == "attacked" else digest(data.protocol),
+            "prompts": data.scope,
             "precision": self.bench.subject.precision,
             "seed": self.bench.seed,
-            "code": _CODE,
+            "code": CODE,
         }
 
     def _accepts(self, shard: Shard) -> bool:

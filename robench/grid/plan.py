@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Literal
 
 import torch
 
-from robench.data import Questions
+from robench.data import Questions, Sample
 from robench.errors import UsageError
 from robench.grid.choices import Choice, choose_attack, choose_dataset, choose_model
 from robench.grid.data import Data, read, read_all, to_evaluate, to_train_on
@@ -23,6 +24,9 @@ from robench.tasks.classification import Classification
 from robench.training.team import default_device
 
 _DEMO_LANGUAGE = Path(__file__).parents[1] / "demo" / "language"
+# Enough samples wait behind a batch to refill it, and few enough that an interruption loses little.
+BATCHES_PER_SHARD = 4
+_PORTIONS = {"gpu": 512, "cpu": 128, "generator": 16}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,17 @@ class Job:
     def seed(self) -> int:
         return self.settings.seed[0]
 
+    @property
+    def precision(self) -> str:
+        return self.settings.precision or ("fp16" if self.device.type == "cuda" else "fp32")
+
+    @property
+    def portion(self) -> int:
+        """How many of a cell's samples go to one worker. It must not depend on what only a worker finds out."""
+        if self.settings.batch_size:
+            return BATCHES_PER_SHARD * self.settings.batch_size
+        return _PORTIONS["generator" if self.model.generates else "cpu" if self.device.type == "cpu" else "gpu"]
+
     def cells(self) -> Iterator["Cell"]:
         for defense, data, (attack, budget) in product(self.defenses, self.data, self.attacks):
             job = replace(self, train_data=data.training_questions) if _trains_on(defense, data) else self
@@ -57,6 +72,22 @@ class Cell:
     budget: Budget
     route: Literal["both", "direct", "transfer"] = "both"
     """An audit tries apart the attack through the defense, and the one on the model without it."""
+
+    @cached_property
+    def portions(self) -> list[list[Sample]]:
+        samples = self.data.samples
+        size = len(samples) if self.data.gallery == "attacked" else self.job.portion
+        return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+    @property
+    def group(self) -> object:
+        """Cells that agree in this share a defended model."""
+        return self.job.model.label, self.job.seed, self.defense.label, id(self.job.train_data)
+
+    @property
+    def training(self) -> object:
+        """Cells that agree in this need the same trained weights."""
+        return self.job.model.label, self.job.seed, self.defense.layers[-1].label, id(self.job.train_data)
 
     @property
     def threat(self) -> str:
@@ -112,7 +143,7 @@ def make_job(settings: Suite, registry: Registry, evaluate: bool = True, weights
         train_data = to_train_on(
             choose_dataset(sources[0], registry, settings, training=True), settings, takes_questions
         )
-    device = _device(settings.device)
+    device = _device(settings)
     names = {
         role: str(_DEMO_LANGUAGE) if name == DEMO else os.path.expanduser(name)  # noqa: PTH111
         for role, name in settings.language_models().items()
@@ -144,8 +175,11 @@ def _distinct(specs: list[Spec], choose: Callable[[Spec], Choice]) -> list[Choic
     return list({(choice.label, choice.location): choice for choice in choices}.values())
 
 
-def _device(name: str | None) -> torch.device:
+def _device(settings: Suite) -> torch.device:
+    name = settings.device or default_device()
     try:
-        return torch.empty(0, device=name or default_device()).device
+        # A process that only launches workers must not take a GPU's memory, and may have no GPU.
+        return torch.device(name) if settings.devices or settings.slurm else torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
-        raise UsageError(f"The device '{name}' cannot be used: {str(error).splitlines()[0]}") from None
+        hint = " For several, write --devices." * ("," in name)
+        raise UsageError(f"The device '{name}' cannot be used: {str(error).splitlines()[0]}{hint}") from None

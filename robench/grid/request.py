@@ -52,6 +52,15 @@ def remember_plugins(files: Iterable[Path]) -> None:
             write_atomically(mark, b"")
 
 
+def trusted_plugins(recorded: Sequence[str], given: Sequence[Path]) -> list[Path]:
+    """The files that a stored run loaded, where a given one takes the place of that of its name."""
+    names = {file.name for file in given}
+    for file in (others := [file for file in recorded if Path(file).name not in names]):
+        if not (_mark(file).exists() and Path(file).exists()):
+            raise UsageError(f"It needs the plugin file {file}. If you trust that, name it with --plugin.")
+    return [*given, *map(Path, others)]
+
+
 class Replay:
     """Rebuilds stored cells. Those that follow each other share their model and their data."""
 
@@ -67,7 +76,10 @@ class Replay:
             raise UsageError("It was stored without its settings, by an earlier release. Repeat the run.")
         values = request["settings"] | self.changes | changes
         with chdir(request["folder"]) if Path(request["folder"]).is_dir() else nullcontext():
-            settings, registry = Suite.model_validate(values), Registry(self._plugin_files(request["plugins"]))
+            settings, registry = (
+                Suite.model_validate(values),
+                Registry(trusted_plugins(request["plugins"], self.plugins)),
+            )
             (cell,) = make_job(settings, registry, weights=_weights(request["weights"])).cells()
             key = [{name: value for name, value in values.items() if name not in ("attack", "eps", "words")}]
             key += [request["folder"], request["plugins"], request["weights"]]
@@ -82,13 +94,6 @@ class Replay:
                 summary["cell"]["fingerprints"], fingerprints(cell, bench.subject.defended), ("model", "defense")
             )
             yield cell, bench, registry
-
-    def _plugin_files(self, recorded: Sequence[str]) -> list[Path]:
-        given = {file.name for file in self.plugins}
-        for file in (others := [file for file in recorded if Path(file).name not in given]):
-            if not (_mark(file).exists() and Path(file).exists()):
-                raise UsageError(f"It needs the plugin file {file}. If you trust that, name it with --plugin.")
-        return [*self.plugins, *map(Path, others)]
 
 
 def stored_records(store: Store, summary: Summary, cell: Cell) -> Done:

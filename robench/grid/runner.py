@@ -1,113 +1,148 @@
 """Work through a run's cells: reuse what is stored, compute what is missing, and fail only what is broken."""
 
-import traceback
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import time
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import groupby
-from typing import Any
 
 import torch
 
 from robench import progress
 from robench.data.dataset import Unreadable, find_faults
-from robench.data.images import ImageLoader
-from robench.errors import CellError, NotApplicable, UsageError, describe
-from robench.grid import summary
-from robench.grid.bench import Bench
-from robench.grid.data import check_quickly
-from robench.grid.defended import Defended, defend, load_model
+from robench.errors import NotApplicable, UsageError, is_out_of_memory
 from robench.grid.evaluate import Evaluation
-from robench.grid.plan import Cell, Job
-from robench.grid.request import remember_plugins, request_of
-from robench.grid.store import Store, Summary
-from robench.grid.subject import Subject
-from robench.grid.trained import with_checkpoint
-from robench.units import show_cell
+from robench.grid.loaded import Loaded
+from robench.grid.parts import Order
+from robench.grid.plan import Cell
+from robench.grid.publisher import Publisher
+from robench.grid.store import Store
+from robench.grid.tally import Listener
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_OF_SILENT_WAITING = 10
 
 
-def run_jobs(jobs: list[Job], store: Store) -> list[Summary]:
-    store.check_writable()
-    remember_plugins(jobs[0].settings.plugin)
-    check_quickly(data for job in jobs for data in (*job.data, job.train_data) if data)
-    with progress.Bar("samples", sum(len(cell.data.samples) for job in jobs for cell in job.cells())) as bar:
-        return [each for job in jobs for each in _Runner(job, store, bar).summaries()]
+class Runner:
+    """One worker. It passes over a portion that another process has claimed, and comes back to it later."""
 
+    def __init__(self, cells: Sequence[Cell], order: Order, listener: Listener) -> None:
+        self.cells, self.order, self.listener = cells, order, listener
+        self.store, self.loaded = Store(order.out), Loaded()
+        self.publisher = Publisher(cells, order, listener)
+        self.waiting = order.part.portions(cells)
+        self._at_stake: list[int] = []
 
-class _Runner:
-    """Runs the cells of one model, which share its weights and the decoded images."""
+    def run(self) -> None:
+        order = self.order
+        self.publisher.lost(*order.lost)
+        # Training comes first where it can run side by side, as it cannot be shared out later.
+        if order.part.stage == "training" or order.workers > 1:
+            for places in _from_own_start(order.part.trainings(self.cells), order):
+                self._train(places)
+        # Each worker starts on a defense of its own, so few of them load the same weights.
+        groups = [list(places) for _, places in groupby(self.waiting, lambda place: self.cells[place].group)]
+        groups, idle = _from_own_start(groups, order), 0
+        while self.waiting:
+            before = sum(map(len, self.waiting.values()))
+            for places in groups:
+                self._visit_defense(places)
+            idle = idle + 1 if before == sum(map(len, self.waiting.values())) else 0
+            if idle == _SECONDS_OF_SILENT_WAITING // _SECONDS_BETWEEN_LOOKS and order.workers == 1:
+                progress.say("Waiting for another run, which is working on the cells that are left.")
+            time.sleep(_SECONDS_BETWEEN_LOOKS * bool(idle))
 
-    def __init__(self, job: Job, store: Store, bar: progress.Bar) -> None:
-        self.job, self.store, self.bar = job, store, bar
-        self.base = load_model(job)
-        # A file that does not fit should stop the run before hours are spent on the other defenses.
-        for defense in job.defenses[1:]:
-            if source := defense.layers[-1].recipe.get("checkpoint"):
-                with suppress(CellError):  # that is for its cells to report
-                    with_checkpoint(source, self.base.model, defense.layers[-1])
-        self.loader: Callable[..., ImageLoader] = cache(ImageLoader)
-
-    def summaries(self) -> Iterator[Summary]:
-        for _, cells in groupby(self.job.cells(), lambda cell: (cell.defense.label, id(cell.job.train_data))):
-            waiting = deque(cells)
-            while waiting:
-                yield from self._run_defense(waiting)
-
-    def _run_defense(self, cells: deque[Cell]) -> Iterator[Summary]:
-        """Take cells from the queue until one fails: its attack may have left the model changed."""
+    def _train(self, places: list[int]) -> None:
+        cell = self.cells[places[0]]
         try:
-            subject = Subject(defend(self.base, cells[0].defense, cells[0].job), self.job)
+            with self.store.claim(self.publisher.keys[places[0]], "training") as is_mine:
+                if is_mine and not self.publisher.is_concluded(places[0]):
+                    self._hold(places)
+                    if self.order.part.stage == "training" or not self.loaded.is_trained_elsewhere(cell):
+                        self.loaded.train(cell)
         except (Exception, SystemExit) as error:
-            while cells:
-                yield self._give_up(cells.popleft(), self.base, error, done=0)
-            return
-        bench = None
-        while cells:
-            cell, evaluation = cells.popleft(), None
-            try:
-                if bench is None or bench.data is not cell.data:
-                    framed = subject.framed(cell.data.framing)
-                    bench = Bench(framed, cell.data, self.loader(framed.model.resize, framed.device, framed.dtype))
-                evaluation = Evaluation(cell, bench, self.store)
-                done = evaluation.finish(self.bar)
-            except (Exception, SystemExit) as error:
-                yield self._give_up(cell, subject.defended, error, len(evaluation.done) if evaluation else 0)
-                if not isinstance(error, NotApplicable):
-                    return
-            else:
-                stored = {
-                    "cell": summary.finished(cell, subject.defended, done),
-                    "shards": evaluation.files,
-                    "shares": summary.shares(cell, done),
-                    "request": request_of(cell, bench),
-                }
-                yield self._publish(cell, stored, summary.edited_texts(cell, done))
+            self._give_up(places, error)
+        self._hold([])
 
-    def _give_up(self, cell: Cell, defended: Defended, error: BaseException, done: int) -> Summary:
+    def _visit_defense(self, places: list[int]) -> None:
+        for place in places:
+            if not self._is_open(place):
+                continue
+            try:
+                if self.loaded.is_trained_elsewhere(self.cells[place]):
+                    return
+                self._visit_cell(place, places)
+            except (Exception, SystemExit) as error:
+                self._give_up(self._at_stake or [place], error)
+            self._hold([])
+
+    def _visit_cell(self, place: int, group: list[int]) -> None:
+        cell = self.cells[place]
+        evaluation = cache(lambda: Evaluation(cell, self.loaded.bench(cell), self.store))
+        for number in list(self.waiting[place]):
+            with self.store.claim(self.publisher.keys[place], number) as is_mine:
+                if not (is_mine and self._is_open(place)):
+                    continue
+                if not self.loaded.has_defense(cell):
+                    self._hold([each for each in group if each in self.waiting])
+                    self.loaded.defense(cell)
+                self._hold([place])
+                while not self._fits(lambda: self._compute(place, number, evaluation())):  # noqa: B023
+                    evaluation.cache_clear()
+                    self.loaded.halve_batch()
+                self.waiting[place].remove(number)
+                if evaluation().is_complete:
+                    self.publisher.done(place, evaluation())
+                if evaluation().is_complete or not self.waiting[place]:
+                    del self.waiting[place]
+                    return
+
+    def _fits(self, work: Callable[[], None]) -> bool:
+        """False if it is worth trying with half the batch. By then the error, and the tensors it held, are gone."""
+        try:
+            work()
+        except Exception as error:
+            if is_out_of_memory(error) and self.loaded.subject and self.loaded.subject.batch_size > 1:
+                return False
+            raise
+        return True
+
+    def _compute(self, place: int, number: int, evaluation: Evaluation) -> None:
+        evaluation.take_stored()
+        self.listener.has(place, len(evaluation.done), 0)
+        # Noted before the work too, so that a full disk is found at once.
+        self.publisher.note(place, evaluation)
+        for new in evaluation.compute(self.cells[place].portions[number]):
+            evaluation.take_stored()  # whoever stores a cell's last shard must see all the others
+            self.listener.has(place, len(evaluation.done), new)
+            self.publisher.note(place, evaluation)
+
+    def _is_open(self, place: int) -> bool:
+        if place in self.waiting and self.publisher.is_concluded(place):
+            del self.waiting[place]
+        return place in self.waiting
+
+    def _hold(self, places: list[int]) -> None:
+        self._at_stake = places
+        self.listener.holds(places)
+
+    def _give_up(self, places: list[int], error: BaseException) -> None:
+        cell = self.cells[places[0]]
         if isinstance(error, Unreadable):  # damaged inside, where the quick look does not see; there may be more
             everyone = [sample for data in (cell.data, cell.job.train_data) if data for sample in data.dataset.samples]
             raise Unreadable(faults) if (faults := find_faults(everyone)) else error
         if isinstance(error, UsageError):
             raise error
-        self.bar.skip(len(cell.data.samples) - done)
-        status = "n/a" if isinstance(error, NotApplicable) else "failed"
-        reason = describe(error) + (" Lower --batch-size." if isinstance(error, torch.OutOfMemoryError) else "")
-        row = summary.unfinished(cell, defended, status, reason, error.flags if isinstance(error, CellError) else [])
-        stored = self._publish(cell, {"cell": row, "shards": []}, [])
-        if not isinstance(error, CellError):
-            log = self.store.put_log(stored["key"], "".join(traceback.format_exception(error)))
-            progress.say(f"The traceback is in {log}")
-        return stored
+        subject = self.loaded.subject if self.loaded.has_defense(cell) else None
+        for place in places:
+            if not self.publisher.is_concluded(place):
+                self.publisher.failed(place, subject.defended if subject else self.loaded.plain, error)
+            self.waiting.pop(place, None)
+        if not isinstance(error, NotApplicable):
+            self.loaded.drop_defense()  # the attack may have left the model changed
+            if self.order.is_replaceable and cell.job.device.type == "cuda":
+                torch.cuda.synchronize()  # raises if the fault has spoilt the GPU for this process, which then ends
 
-    def _publish(self, cell: Cell, stored: Summary, texts: list[dict[str, Any]]) -> Summary:
-        key, row = summary.summary_key(cell), stored["cell"]
-        self.store.put_summary(key, stored, texts)
-        name = show_cell(row)
-        if row["status"] == "done":
-            stages = row["metrics"].get("stages", {}).items()
-            broke = "".join(f"; {stage} broke {each['broke']} of {each['attacked']}" for stage, each in stages)
-            progress.say(f"{name}: clean {row['clean']:.1%}, robust {row['robust']:.1%}{broke}")
-        else:
-            progress.say(f"{name}: {row['status']}. {row['reason']}")
-        return stored | {"key": key}
+
+def _from_own_start(items: list[list[int]], order: Order) -> list[list[int]]:
+    start = len(items) * order.worker // order.workers
+    return items[start:] + items[:start]

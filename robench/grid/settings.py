@@ -1,5 +1,6 @@
 """A run's settings, from flags, a YAML grid, a suite and the defaults, in that order of precedence."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from itertools import chain
@@ -26,6 +27,8 @@ from robench.units import parse_number, parse_pixels
 
 _DEFAULTS = Path(__file__).with_name("defaults.yaml")
 DEMO = "demo"
+LAUNCH = {"out", "devices", "shard", "slurm", "sbatch", "array"}
+"""The settings that say only where a run is carried out."""
 _MOST_YAML_BYTES, _MOST_YAML_VALUES = 1 << 20, 200_000
 
 
@@ -48,6 +51,24 @@ def _has_slot(template: str) -> str:
     if "{}" not in template:
         raise UsageError(f"The template '{template}' has no {{}} for the class's name.")
     return template
+
+
+def _part(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", str(value))
+    if not match or int(match[2]) < max(1, int(match[1])):
+        raise UsageError(f"--shard takes a part and the number of parts, such as 2/8. It got '{value}'.")
+    return int(match[1]), int(match[2])
+
+
+def _as_pairs(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return _as_list(value)
+    if isinstance(time := value.get("time"), int):  # YAML reads 4:00:00 as 14400
+        raise UsageError(f"Put sbatch's time in quotes, as '4:00:00' or '240'. It was read as {time}.")
+    return [
+        name if each is True else f"{name}={'' if each is None or each is False else each}"
+        for name, each in value.items()
+    ]
 
 
 def _lower(value: object) -> object:
@@ -92,6 +113,11 @@ class Settings(BaseModel):
     compile: bool | None = None
     plugin: Annotated[list[_UserPath], BeforeValidator(_as_list)] = []
     out: _UserPath = Path("runs")
+    devices: Annotated[list[str], BeforeValidator(_split_commas)] = []
+    shard: Annotated[tuple[int, int] | None, BeforeValidator(_part)] = None
+    slurm: bool = False
+    sbatch: Annotated[list[str], BeforeValidator(_as_pairs)] = []
+    array: PositiveInt = 16
 
     def epsilons(self) -> list[float]:
         values = [parse_pixels(eps, "Epsilon") if self.norm == "linf" else parse_number(eps) for eps in self.eps]
@@ -154,7 +180,7 @@ def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
 def _read_suite(name: str, registry: Registry) -> Suite:
     is_file = name.lower().endswith((".yaml", ".yml"))
     suite = _read_yaml(Path(name if is_file else registry.find("suites", name).load()()), Suite)
-    if misplaced := suite.model_fields_set & {"suite", "plugin", "out"}:
+    if misplaced := suite.model_fields_set & {"suite", "plugin", *LAUNCH}:
         raise UsageError(f"The suite {name} cannot set '{min(misplaced)}'. Give it as a flag or in a grid.")
     return suite
 

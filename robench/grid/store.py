@@ -1,4 +1,4 @@
-"""Results on disk. It needs no lock and no database, so it is safe on a network file system.
+"""Results on disk. No result depends on a lock or a database, so it is safe on a network file system.
 
 OUT/shards/IDENTITY/HASH.json   per-sample records; never changed, and named by the hash of their content
 OUT/cells/KEY.json              the latest summary of each cell that was asked for
@@ -6,19 +6,25 @@ OUT/texts/HASH.json             the texts that a cell's attack edited
 OUT/examples/HASH.safetensors   attacked images, by their records' keys
 OUT/audits/KEY.json             the audit of a cell
 OUT/logs/KEY.txt                the traceback of a cell that crashed
+OUT/manifests/NAME.json         the record of a run: its settings, its inputs and its cells
+OUT/notes/SIGNATURE.json        where a cell's shards are, and how far it has come
+OUT/claims/KEY.PORTION          a lock, held while a process works on that portion
 """
 
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from robench import progress
 from robench.errors import UsageError
 from robench.files import digest, path_digest, write_atomically
+from robench.locks import is_locked, try_lock
 
 FORMAT = 2
 # Format 1 knew only attacks on images in classification, and so had no need to say so.
@@ -35,6 +41,8 @@ _CELL_OF_FORMAT_1: dict[str, Any] = {
 
 Summary = dict[str, Any]
 """A `cell`'s fields and the `shards` that they come from. If it is done, its samples' `shares` and its `request`."""
+Manifest = dict[str, Any]
+_MANIFEST_FIELDS = {"jobs", "plugins", "folder", "started", "inputs", "environment", "cells"}
 
 
 @dataclass(frozen=True)
@@ -98,17 +106,24 @@ class Store:
     def add_shard(self, identity: dict[str, Any], shard: Shard) -> str:
         """Returns the file's path within the store."""
         data = _encode({"identity": identity, **asdict(shard)})
-        name = f"shards/{digest(identity)}/{digest(data)}.json"
+        name = f"{self.folder(identity)}/{digest(data)}.json"
         write_atomically(self.root / name, data)
         return name
 
-    def shards(self, identity: dict[str, Any]) -> Iterator[tuple[str, Shard]]:
-        for path in sorted((self.root / "shards" / digest(identity)).glob("[!.]*.json")):
-            name = path.relative_to(self.root).as_posix()
-            if self.is_whole(name):
-                yield name, self.shard(name)
-            else:
-                progress.say(f"Ignoring {path}, which is damaged.")
+    def folder(self, identity: dict[str, Any]) -> str:
+        return f"shards/{digest(identity)}"
+
+    def shards(self, folder: str, known: Container[str] = ()) -> Iterator[tuple[str, Shard | None]]:
+        """Those that are not `known`, by their paths within the store. A damaged one is None."""
+        for path in sorted((self.root / folder).glob("[!.]*.json")):
+            if (name := f"{folder}/{path.name}") not in known:
+                yield name, self.shard(name) if self.is_whole(name) else None
+
+    def set_aside(self, name: str) -> None:
+        path = self.root / name
+        progress.say(f"{path} is damaged, so its samples are attacked again.")
+        with suppress(FileNotFoundError):  # another worker was quicker
+            path.rename(path.with_suffix(".damaged"))
 
     def shard(self, name: str) -> Shard:
         fields = _read(self.root / name)
@@ -119,7 +134,9 @@ class Store:
     def is_whole(self, name: str) -> bool:
         """Whether a shard or a file of examples is there, as it was written."""
         path = self.root / name
-        return path.is_file() and path_digest(path) == path.stem
+        with suppress(FileNotFoundError):
+            return path_digest(path) == path.stem
+        return False
 
     def add_examples(self, data: bytes) -> str:
         name = f"examples/{digest(data)}.safetensors"
@@ -157,27 +174,97 @@ class Store:
         """The summaries of the cells that are done, in the order of their runs."""
         if not (done := [each for each in self.summaries() if each["cell"]["status"] == "done"]):
             raise UsageError(f"No cell in {self.root} is done.")
-        return sorted(done, key=lambda each: each["written"])
+        return done
 
     def summaries(self) -> list[Summary]:
-        paths = sorted((self.root / "cells").glob("[!.]*.json"))
-        if not paths:
+        """Each with its `key`, and in an `order` that is its grid's, whichever worker finished first."""
+        if not (keys := self.keys()):
             raise UsageError(f"{self.root} holds no results. Name the folder that `robench run --out` wrote.")
-        return [_read(path) | {"key": path.stem} for path in paths]
+        summaries = list(map(self._summary, keys))
+        latest = {each.get("manifest"): each["written"] for each in sorted(summaries, key=itemgetter("written"))}
+        for each in summaries:
+            each["order"] = [latest[each["manifest"]], each["place"]] if "manifest" in each else [each["written"], 0]
+        return sorted(summaries, key=itemgetter("order"))
+
+    def keys(self) -> list[str]:
+        return sorted(path.stem for path in (self.root / "cells").glob("[!.]*.json"))
+
+    def summary(self, key: str) -> Summary | None:
+        """None if it is missing or damaged."""
+        with suppress(FileNotFoundError, _Damaged):
+            return self._summary(key)
+        return None
+
+    def _summary(self, key: str) -> Summary:
+        return _read(self.root / "cells" / f"{key}.json", "cell", "written") | {"key": key}
+
+    def put_manifest(self, name: str, manifest: Manifest) -> None:
+        write_atomically(self.root / "manifests" / f"{name}.json", _encode(manifest))
+
+    def manifests(self) -> list[Manifest]:
+        """The oldest first."""
+        paths = (self.root / "manifests").glob("[!.]*.json")
+        return sorted((_read(path, *_MANIFEST_FIELDS) for path in paths), key=itemgetter("started"))
+
+    def put_note(self, signature: str, note: dict[str, Any]) -> None:
+        write_atomically(self.root / "notes" / f"{signature}.json", _encode(note))
+
+    def note(self, signature: str) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError, _Damaged):
+            return _read(self.root / "notes" / f"{signature}.json", "shards", "question", "done")
+        return None
+
+    @contextmanager
+    def claim(self, key: str, portion: int | str) -> Iterator[bool]:
+        """Whether the portion is this block's to work on. If two processes ever both think so, only time is lost."""
+        path = self.root / "claims" / f"{key}.{portion}"
+        with try_lock(path) as is_mine:
+            try:
+                yield is_mine
+            finally:
+                if is_mine:
+                    with suppress(OSError):
+                        path.unlink()
+
+    def claimed(self) -> dict[str, str]:
+        """By key, a portion of each cell that a living process works on."""
+        found: dict[str, str] = {}
+        for path in (self.root / "claims").glob("*.*"):
+            with suppress(OSError):  # in a folder that this user cannot write to, a lock cannot be tried
+                found |= {path.stem: path.suffix[1:]} if is_locked(path) else {}
+        return found
+
+
+def read_manifest(path: Path) -> Manifest:
+    """From its file, or the latest in a folder of results."""
+    if path.is_dir():
+        if not (manifests := Store(path).manifests()):
+            raise UsageError(f"{path} holds no record of a run. Name a file in the manifests/ of a run's folder.")
+        return manifests[-1]
+    if not path.exists() or not (manifest := _read(path)).keys() >= _MANIFEST_FIELDS:
+        raise UsageError(f"{path} is not the record of a run. Name a file in the manifests/ of a run's folder.")
+    return manifest
+
+
+class _Damaged(UsageError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is damaged. Repeat the run that wrote it, or delete it.")
 
 
 def _encode(fields: dict[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **fields}, allow_nan=False).encode()
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, *required: str) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
         version = fields.pop("format")
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise UsageError(f"{path} is damaged. Repeat the run that wrote it, or delete it.") from None
+        raise _Damaged(path) from None
     if version > FORMAT:
         raise UsageError(f"{path} was written by a newer robench. Upgrade to read it.")
+    if not fields.keys() >= set(required):
+        raise _Damaged(path)
     if version == 1 and "cell" in fields:
         cell = fields["cell"] = fields["cell"] | (_CELL_OF_FORMAT_1 | fields["cell"])
         if cell["status"] == "done":

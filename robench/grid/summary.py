@@ -17,7 +17,7 @@ Row = dict[str, Any]
 Done = Mapping[str, tuple[Record, Shard]]
 
 _BLACK_BOX_SHARE = 0.002  # as in AutoAttack's own warning
-_VERSIONS = {package: version(package) for package in ("robench", "torch", "open_clip_torch")}
+VERSIONS = {package: version(package) for package in ("robench", "torch", "open_clip_torch")}
 
 
 def describe_cell(cell: Cell) -> Row:
@@ -57,7 +57,7 @@ def summary_key(cell: Cell) -> str:
     return digest([*request, cell.data.choice.location])
 
 
-def unfinished(cell: Cell, defended: Defended, status: str, reason: str, flags: list[str]) -> Row:
+def unfinished(cell: Cell, defended: Defended | None, status: str, reason: str, flags: list[str]) -> Row:
     """A cell that failed or is n/a. It has no figures, so that none can be mistaken for a result."""
     return _row(cell, defended, {"status": status, "reason": reason, "flags": flags})
 
@@ -112,10 +112,10 @@ def shares(cell: Cell, done: Done) -> list[float]:
     return cell.data.task.shares(_findings([done[key][0] for key in cell.data.keys.values()]))
 
 
-def fingerprints(cell: Cell, defended: Defended) -> dict[str, str | None]:
+def fingerprints(cell: Cell, defended: Defended | None) -> dict[str, str | None]:
     return {
-        "model": defended.base,
-        "defense": defended.identity,
+        "model": defended.base if defended else None,
+        "defense": defended.identity if defended else None,
         "attack": digest(cell.attack.identity | _language_names(cell)),
         "dataset": cell.data.fingerprint,
     }
@@ -169,9 +169,10 @@ def _language_names(cell: Cell) -> dict[str, str]:
     return cell.job.settings.language_models() if "text" in cell.attack.edits else {}
 
 
-def _row(cell: Cell, defended: Defended, figures: dict[str, Any]) -> Row:
+def _row(cell: Cell, defended: Defended | None, figures: dict[str, Any]) -> Row:
     fields = describe_cell(cell)
     leading = {name: fields[name] for name in ("model", "defense", "attack", "dataset", "eps", "n", "metric")}
     blank: dict[str, Any] = dict.fromkeys(("clean", "robust", "status", "flags", "seconds", "reason"))
-    provenance = {"training": defended.training, "fingerprints": fingerprints(cell, defended), "versions": _VERSIONS}
+    training = defended.training if defended else {}
+    provenance = {"training": training, "fingerprints": fingerprints(cell, defended), "versions": VERSIONS}
     return leading | blank | {"metrics": {}, "paths": [], "language_models": {}} | figures | fields | provenance

@@ -1,6 +1,7 @@
 """The cache of trained weights."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from robench.errors import CellError, UsageError
 from robench.files import cache_dir, digest
 from robench.grid.choices import Choice
 from robench.grid.plan import Job
+from robench.locks import making
 from robench.models import Embedder
 from robench.sources import source_digest
 from robench.training.loop import fit
@@ -25,12 +27,20 @@ _ALONE = Team()
 
 def trained_weights(model: Embedder, base: str, defense: Choice, job: Job, team: Team = _ALONE) -> Path:
     """The cached checkpoint of a defense, trained now if there is none. `base` is the model's hash."""
-    data, seed, recipe = job.train_data, job.seed, recipe_of(defense, job)
-    assert data is not None  # planning has checked
     path = team.share(lambda: cached_weights(training_key(base, defense, job)))
     if team.share(lambda: _is_cached(path, model, defense)):
         return path
+    with making(path, defense.label) if team.leads else nullcontext():
+        if not team.share(lambda: _is_cached(path, model, defense)):
+            _train_and_keep(model, defense, job, path, team)
+    return path
 
+
+def _train_and_keep(model: Embedder, defense: Choice, job: Job, path: Path, team: Team) -> None:
+    data, seed, recipe = job.train_data, job.seed, recipe_of(defense, job)
+    assert data is not None  # planning has checked
+    if team.leads and path.exists():
+        progress.say(f"The cached weights of {defense.label} are damaged.")
     dataset, held_out = hold_out(data.lessons, recipe, seed)
     progress.say(
         f"Training {defense.label} on {data.choice.label} for {recipe.count_steps(len(dataset.samples))} steps."
@@ -50,7 +60,6 @@ def trained_weights(model: Embedder, base: str, defense: Choice, job: Job, team:
         Saver(path).discard()
 
     team.share(keep)
-    return path
 
 
 def train(
@@ -102,6 +111,5 @@ def _is_cached(path: Path, model: Embedder, defense: Choice) -> bool:
     try:
         with_checkpoint(path, model, defense)
     except UsageError:
-        progress.say(f"The cached weights of {defense.label} are damaged.")
         return False
     return True

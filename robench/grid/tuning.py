@@ -14,6 +14,7 @@ from robench.grid.defended import Defended, load_model
 from robench.grid.defenses import choose_defense
 from robench.grid.plan import Job
 from robench.grid.trained import recipe_of, train, training_key
+from robench.locks import making
 from robench.options import Spec
 from robench.plugins import Registry
 from robench.training.resume import Saver
@@ -53,14 +54,20 @@ def tune_options(job: Job, search: Mapping[str, Any], trials: int, fraction: flo
     def score(plain: Defended, choice: Choice) -> dict[str, Any]:
         """Only scores are kept. With them and the seed, a search that was stopped retraces its steps."""
         path = cache_dir() / "tuned" / f"{digest([training_key(plain.base, choice, job), fraction, count])}.json"
-        if not path.exists():
-            try:
-                scores = train(plain.model, choice, job, part, held_out, path)[1]["validation"]
-                result = {"merit": merit(scores), "clean": scores["clean"], "robust": scores["robust"], "reason": None}
-            except CellError as error:
-                result = {"merit": None, "clean": None, "robust": None, "reason": str(error)}
-            write_atomically(path, json.dumps(result).encode())
-            Saver(path).discard()
+        with making(path, choice.label):
+            if not path.exists():
+                try:
+                    scores = train(plain.model, choice, job, part, held_out, path)[1]["validation"]
+                    result = {
+                        "merit": merit(scores),
+                        "clean": scores["clean"],
+                        "robust": scores["robust"],
+                        "reason": None,
+                    }
+                except CellError as error:
+                    result = {"merit": None, "clean": None, "robust": None, "reason": str(error)}
+                write_atomically(path, json.dumps(result).encode())
+                Saver(path).discard()
         return json.loads(path.read_bytes())
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)

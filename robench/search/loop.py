@@ -3,12 +3,15 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from robench import progress
+from robench import progress, rehearsal
 from robench.errors import CellError
 from robench.search.budget import Budget
 from robench.search.objective import Batch, Objective
@@ -17,6 +20,7 @@ from robench.search.seeds import Seeds
 
 # Looking for exits makes the host wait for a GPU, so it is done only every few steps there.
 _STEPS_BETWEEN_EXITS = {"cuda": 4}
+_REHEARSED_STEPS, _REHEARSED_ATTEMPTS = 6, 2
 
 
 class Found(NamedTuple):
@@ -54,6 +58,37 @@ def search(
     both must treat each row on its own. The last "x" is scored too. An attack that queries points outside the
     budget says so with `leaves_budget`, and those points do not count.
     """
+    run = partial(_search, objective, batch, budget, seeds, start, leaves_budget=leaves_budget, name=name)
+    if not (now := rehearsal.current()):
+        return run(step, steps, attempts)
+
+    marks: list[tuple[float, int]] = []
+
+    def timed(state: State, queries: Queries) -> State:
+        marks.append((now.now(), len(state["t"])))
+        return step(state, queries)
+
+    few_steps, few_attempts = min(steps, _REHEARSED_STEPS), min(attempts, _REHEARSED_ATTEMPTS)
+    found = run(timed, few_steps, few_attempts)
+    # Most samples that fall do so in the first steps. The others are counted for the whole budget.
+    if each := [(end - start) / slots for (start, slots), (end, _) in pairwise(marks)]:
+        now.skipped += median(each) * found.broken.count(False) * (steps * attempts - few_steps * few_attempts)
+    return found
+
+
+def _search(
+    objective: Objective,
+    batch: Batch,
+    budget: Budget,
+    seeds: Seeds,
+    start: Callable[[State, Seeds], State],
+    step: Callable[[State, Queries], State],
+    steps: int,
+    attempts: int,
+    *,
+    leaves_budget: bool,
+    name: str,
+) -> Found:
     device = batch.images.device
     found = Found(batch.images.clone(), [-torch.inf] * len(batch), [False] * len(batch))
     # Every first attempt comes before any second one, so a sample's attempts run side by side only when

@@ -10,7 +10,7 @@ from robench.grid.store import Store, Summary
 from robench.tables.details import diagnostics, edits, metrics, transfers
 from robench.tables.flags import AUDIT_FAILED
 from robench.tables.latex import latex
-from robench.tables.layout import lay_out
+from robench.tables.layout import lay_out, with_known_fingerprints
 from robench.tables.markdown import markdown
 from robench.tables.ranking import rankings, with_worst_cases
 
@@ -21,7 +21,7 @@ _WRITERS = {"markdown": markdown, "latex": latex}
 def read_cells(folders: Iterable[Path], texts: bool = False) -> list[dict[str, Any]]:
     """The cells stored in these folders, oldest first. With `texts`, those that edited any, and their edits."""
     stored = [(store, summary) for store in map(Store, dict.fromkeys(folders)) for summary in store.summaries()]
-    stored.sort(key=lambda each: each[1]["written"])
+    stored.sort(key=lambda each: each[1]["order"])
     if not texts:
         return [cell_of(*each) for each in stored]
     if not (
@@ -44,5 +44,6 @@ def render(cells: list[dict[str, Any]], format: str, texts: bool = False) -> str
         return json.dumps(with_worst_cases(cells), indent=2) + "\n"
     if format not in _WRITERS:
         raise UsageError(f"Unknown format '{format}'. {suggest(format, [*_WRITERS, 'json'])}")
+    cells = with_known_fingerprints(cells)
     tables = map(edits, cells) if texts else [table for kind in _KINDS for table in kind(cells)]
     return "\n".join(map(_WRITERS[format], tables))

@@ -53,6 +53,24 @@ def lay_out(cells: Iterable[Cell]) -> list[Table]:
     return tables
 
 
+def with_known_fingerprints(cells: list[Cell]) -> list[Cell]:
+    """A cell that failed before its weights were loaded belongs in the table and the row of others of its name."""
+
+    def name(cell: Cell, kind: str) -> tuple[object, ...]:
+        return cell["labels"]["model"], *([cell["labels"]["defense"], cell["seed"]] if kind == "defense" else [])
+
+    kinds = ("model", "defense")
+    known = {name(cell, kind): code for cell in cells for kind in kinds if (code := cell["fingerprints"][kind])}
+    return [
+        cell
+        | {
+            "fingerprints": cell["fingerprints"]
+            | {k: cell["fingerprints"][k] or known.get(name(cell, k)) for k in kinds}
+        }
+        for cell in cells
+    ]
+
+
 def conditions(cell: Cell) -> tuple[object, ...]:
     """What must be equal, besides the model and the attack, for two cells to be compared."""
     return cell["metric"], show_budget(cell), cell["threat"], cell["seed"]

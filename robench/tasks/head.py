@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from robench import progress
 from robench.data import Sample
 from robench.files import cache_dir, digest, write_atomically
+from robench.locks import making
 from robench.models.precision import full_precision
 from robench.search.seeds import seeded
 from robench.sources import source_digest
@@ -86,15 +88,23 @@ def trained_heads(
     with seeded(seed, like.device):
         heads = nn.ModuleList(Head(like.shape[-1], len(vocabulary.answers), blind=blind) for blind in (False, True))
         heads.to(like)
-        try:
-            heads.load_state_dict(load_file(path))
-        except (FileNotFoundError, SafetensorError):
-            progress.say(f"Training the answer head on {len(train):,} questions.")
-            worths, (images, questions) = [vocabulary.worth(sample) for sample in train], embed()
-            for head in heads:
-                _fit(head, images, questions, lambda rows: vocabulary.table([worths[row] for row in rows], like))
-            write_atomically(path, save(heads.state_dict()))
+        if not _load(heads, path):
+            with making(path, "the answer head"):
+                if not _load(heads, path):
+                    progress.say(f"Training the answer head on {len(train):,} questions.")
+                    worths, (images, questions) = [vocabulary.worth(sample) for sample in train], embed()
+                    for head in heads:
+                        _fit(head, images, questions, lambda rows: vocabulary.table([worths[i] for i in rows], like))
+                    write_atomically(path, save(heads.state_dict()))
     return heads.eval().requires_grad_(False)
+
+
+def _load(heads: nn.Module, path: Path) -> bool:
+    try:
+        heads.load_state_dict(load_file(path))
+    except (FileNotFoundError, SafetensorError):
+        return False
+    return True
 
 
 @torch.enable_grad()

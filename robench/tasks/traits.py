@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robench.errors import CellError
+from robench.errors import CellError, is_out_of_memory
 from robench.models.embedder import Embedder
 from robench.models.precision import full_precision
 from robench.models.surrogate import mended, straight, with_gradient_of
@@ -166,9 +166,9 @@ class _Trial:
             with seeded(0, leaf.device), torch.enable_grad(), full_precision():
                 embeddings = F.normalize(encode(leaf.clone()))
                 (gradient,) = torch.autograd.grad((embeddings * _to_next(embeddings)).sum(), leaf)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # the graph is cut, or a step cannot take a tensor that has one
+        except RuntimeError as error:  # the graph is cut, or a step cannot take a tensor that has one
+            if is_out_of_memory(error):
+                raise
             gradient = torch.zeros_like(leaf)
         return self._along(gradient if gradient.isfinite().all() else torch.zeros_like(leaf))
 

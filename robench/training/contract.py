@@ -15,6 +15,7 @@ from robench.errors import NotApplicable, UsageError
 from robench.models import Embedder
 from robench.models.precision import for_attack
 from robench.models.text import TextTower
+from robench.rehearsal import abridged
 from robench.search import Budget, Objective, Seeds
 from robench.tasks.zeroshot import embed_prompts, fill_prompts
 from robench.training.feed import Feed, TrainingBatch
@@ -181,7 +182,7 @@ class Training:
         feed = self.backstage.feed
         samples = feed.dataset.take(math.ceil(fraction * self.images), f"{feed.seed}/part")
         with progress.Bar("preparing", len(samples)) as bar:
-            for start in range(0, len(samples), size):
+            for start in abridged(starts := range(0, len(samples), size), len(starts)):
                 yield feed.batch(samples[start : start + size], "part")
                 bar.advance(size)
 

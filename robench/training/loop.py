@@ -1,6 +1,7 @@
 """Fine-tune a model's vision tower, a prompt for it, or layers attached to it, on a defense's loss."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from robench import progress
+from robench import progress, rehearsal
 from robench.data import Dataset, Sample
 from robench.data.dataset import Lessons
 from robench.data.images import ImageLoader
@@ -19,6 +20,7 @@ from robench.models.attached import attach_to
 from robench.models.embedder import add_token_prompt
 from robench.models.fast import accelerate
 from robench.models.precision import MixedTower, full_precision
+from robench.rehearsal import abridged, standing_for
 from robench.search.seeds import seeded
 from robench.tasks.zeroshot import ZeroShot
 from robench.training.augmentation import augment
@@ -64,7 +66,7 @@ def fit(
         except CellError as error:
             raise CellError(f"{error} The metrics are in {history_files(saver.weights)[0]}.") from None
         finally:
-            if team.leads:
+            if team.leads and not rehearsal.current():
                 write_history(saver.weights, state.history)
     stepper.optimizer.zero_grad()
     return model.requires_grad_(False).float(), run.facts()
@@ -131,11 +133,12 @@ class _Run:
     def finish(self, saver: Saver) -> None:
         state, stepper, recipe = self.state, self.stepper, self.training.recipe
         if state.step == 0:
-            self._validate()
+            with standing_for(1 + math.ceil(self.steps / self.validation.interval)):
+                self._validate()
         batches = self.training.backstage.feed.steps(range(state.step, self.steps), recipe.batch_size, self.team)
         with progress.Bar("training", self.steps - state.step) as bar:
             started = time.perf_counter()
-            for batch, seeds in batches:
+            for batch, seeds in abridged(batches, self.steps):
                 if recipe.augment:
                     batch = replace(batch, images=augment(batch.images, seeds.fork("augment"))[:, 0])
                 lr = recipe.learning_rate(state.step, self.steps)
@@ -157,7 +160,7 @@ class _Run:
 
     def facts(self) -> dict[str, Any]:
         state, last = self.state, self.state.history[-1]
-        chosen = state.history[state.best_step or self.steps]
+        chosen = state.history[state.best_step or -1]
         scores = {name: chosen[name] for name in ("clean", "robust") if name in chosen}
         return {
             "images": self.training.images,

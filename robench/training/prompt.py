@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from robench import progress
+from robench.rehearsal import abridged
 from robench.training.contract import Training
 from robench.training.team import Team
 
@@ -16,7 +17,8 @@ def make_neutral(prompt: nn.Parameter, training: Training) -> None:
     prompt.data.copy_(prompt[0] + _SPREAD * prompt)
     optimizer = torch.optim.Adam([prompt])
     with progress.Bar("neutral prompt", _STEPS) as bar:
-        for step, (batch, _) in enumerate(training.backstage.feed.steps(range(_STEPS), _BATCH, Team())):
+        batches = training.backstage.feed.steps(range(_STEPS), _BATCH, Team())
+        for step, (batch, _) in enumerate(abridged(batches, _STEPS)):
             drift = training.model.encode_image(batch.images) - training.original.encode_image(batch.images)
             drift.square().sum(1).mean().backward()
             optimizer.param_groups[0]["lr"] = _LR * (1 - step / _STEPS)

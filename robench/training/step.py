@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from robench.errors import CellError
+from robench import progress
+from robench.errors import CellError, is_out_of_memory
 from robench.search import Seeds
 from robench.training.contract import Loss, Training
 from robench.training.feed import TrainingBatch
@@ -49,7 +50,15 @@ class Stepper:
         """Returns the whole batch's mean loss, and the norm of its gradient."""
         self.optimizer.param_groups[0]["lr"] = lr
         while True:
-            value = self._accumulate(batch, seeds)
+            try:
+                value = self._accumulate(batch, seeds)
+            except (RuntimeError, MemoryError) as error:
+                # One process of several cannot go back: the others are in the middle of the step.
+                if not is_out_of_memory(error) or self.backstage.team.size > 1 or self.micro_batch == 1:
+                    raise
+                self.micro_batch = max(1, min(self.micro_batch, len(batch)) // 2)
+                progress.say(f"Out of memory. Going on with micro-batches of {self.micro_batch}.")
+                continue
             self.scaler.unscale_(self.optimizer)
             norm = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
             if norm.isfinite():
