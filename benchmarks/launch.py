@@ -18,7 +18,7 @@ from typing import Any
 from robench.grid.store import Store
 
 COMMAND = [sys.executable, "-m", "robench"]
-GRID = "--defense none,tecoa,pmg,fare --attack pgd20,cw,aa"
+GRID = "--defense none,tecoa,pmg,fare --attack pgd20,cw,aa -n 256"
 ESTIMATED = [
     "",
     "--attack aa",
@@ -53,9 +53,8 @@ def workers() -> None:
     """Each trains its own defenses."""
     one, _ = robench(f"run {GRID} --out one", "cache-one")
     two, _ = robench(f"run {GRID} --out two --devices cpu,cpu", "cache-two")
-    print(
-        f"{GRID}: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}x. Same records: {records('one') == records('two')}"
-    )
+    print(f"{GRID}: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}x.")
+    print(f"Same records: {records('one') == records('two')}")
 
 
 def estimates() -> None:
@@ -63,13 +62,10 @@ def estimates() -> None:
         spent, said = robench(f"run {grid} --out {number} --dry-run", f"dry-{number}")
         found = re.search(r"Estimate: ([\d.]+) (\w+)", said)
         assert found, said
-        estimate, (seconds, _) = (
-            float(found[1]) * UNITS[found[2]],
-            robench(f"run {grid} --out {number}", f"cache-{number}"),
-        )
-        print(
-            f"{grid or 'the demo'}: dry run {spent:.0f} s, estimate {estimate:.0f} s, run {seconds:.0f} s, {estimate / seconds:.2f}x"
-        )
+        estimate = float(found[1]) * UNITS[found[2]]
+        seconds, _ = robench(f"run {grid} --out {number}", f"cache-{number}")
+        figures = f"dry run {spent:.0f} s, estimate {estimate:.0f} s, run {seconds:.0f} s, {estimate / seconds:.2f}x"
+        print(f"{grid or 'the demo'}: {figures}")
 
 
 def large() -> None:

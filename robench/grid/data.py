@@ -148,17 +148,34 @@ def check_quickly(everything: Iterable[Data]) -> None:
         _ = data.fingerprint
 
 
-def read_all(choices: Iterable[Choice]) -> list[Samples]:
-    """One message names every dataset that does not load."""
-    datasets, problems = [], []
-    for choice in choices:
-        try:
-            datasets.append(read(choice))
-        except UsageError as error:
-            problems.append(str(error))
-    if problems:
-        raise UsageError("\n".join(problems))
-    return datasets
+class Shelf:
+    """All models and seeds of a run share its datasets, so that each is listed once, and a training set hashed once."""
+
+    def __init__(self) -> None:
+        self._datasets: dict[str, Samples] = {}
+        self._training: dict[object, Data] = {}
+
+    def read_all(self, choices: Sequence[Choice]) -> list[Samples]:
+        """One message names every dataset that does not load."""
+        problems = []
+        for choice in choices:
+            try:
+                if _name(choice) not in self._datasets:
+                    self._datasets[_name(choice)] = read(choice)
+            except UsageError as error:
+                problems.append(str(error))
+        if problems:
+            raise UsageError("\n".join(problems))
+        return [self._datasets[_name(choice)] for choice in choices]
+
+    def to_train_on(self, choice: Choice, settings: Suite, takes_questions: bool) -> Data:
+        if (key := (_name(choice), settings.skip_unreadable, takes_questions)) not in self._training:
+            self._training[key] = _to_train_on(choice, settings, takes_questions)
+        return self._training[key]
+
+
+def _name(choice: Choice) -> str:
+    return digest([choice.name, choice.location, choice.all_options])
 
 
 def read(choice: Choice) -> Samples:
@@ -188,7 +205,7 @@ def to_evaluate(choice: Choice, dataset: Any, settings: Suite, generates: bool) 
     return data
 
 
-def to_train_on(choice: Choice, settings: Suite, takes_questions: bool) -> Data:
+def _to_train_on(choice: Choice, settings: Suite, takes_questions: bool) -> Data:
     dataset: Any = read(choice)
     if isinstance(dataset, Findings) or (isinstance(dataset, Questions) and not takes_questions):
         raise UsageError(f"Defenses are trained on classes or captions, and {choice.label} has none.")

@@ -1,5 +1,6 @@
 """The time that cells would take, from short rehearsals of a few of them."""
 
+import math
 import random
 import tempfile
 import time
@@ -28,7 +29,7 @@ from robench.training.validation import hold_out
 K = TypeVar("K")
 
 _LIMIT = 30.0  # seconds, for one rehearsal
-_SPARE_SECONDS = 1.5  # for rehearsals beyond the necessary ones
+_SPARE_SECONDS = 1.0  # for rehearsals beyond the necessary ones
 _LONG_ENOUGH = 0.3  # seconds, for a rehearsal to be taken at its word
 _EMBEDDING_SECONDS = 3.0
 # Of the samples that a trained defense gets right, about this share stands at its own epsilon: half on CLIP, and
@@ -178,7 +179,9 @@ _TRAININGS: _Kinds = (lambda cell: cell.defense.layers[-1].name, lambda cell: ce
 def _sampled(cells: Mapping[K, Cell], kinds: _Kinds, measure: Callable[[Cell], _Rate | None]) -> dict[K, _Rate | None]:
     """Each cell gets the mean of the measured cells that are most like it."""
     measured: list[dict[Hashable, list[_Rate | None]]] = [defaultdict(list) for _ in kinds]
-    mixed, deadline = random.Random(0).sample(list(cells.values()), len(cells)), float("inf")
+    # Of the first seed where there is a choice, since cells of one seed share their defended model.
+    mixed = sorted(random.Random(0).sample(list(cells.values()), len(cells)), key=lambda cell: -cell.job.seed)
+    deadline = math.inf
     for level, kind in enumerate(kinds):
         new = {kind(cell): cell for cell in mixed if kind(cell) not in measured[level]}
         for cell in new.values() if level else sorted(new.values(), key=lambda cell: cell.defense.label):

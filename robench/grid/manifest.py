@@ -13,7 +13,7 @@ from robench import options, progress
 from robench.errors import UsageError
 from robench.files import digest
 from robench.grid import evaluate, summary
-from robench.grid.plan import Cell, Job, make_job
+from robench.grid.plan import Cell, Job, make_jobs
 from robench.grid.request import trusted_plugins
 from robench.grid.settings import LAUNCH, Settings, Suite
 from robench.grid.signature import question, signature
@@ -47,8 +47,7 @@ def jobs_of(manifest: Manifest, given: Settings) -> list[Job]:
         suites = [Suite.model_validate(values).model_copy(update=changes) for values in manifest["jobs"]]
     except ValidationError as error:
         raise UsageError(f"The record is damaged: {error.errors()[0]['msg']}.") from None
-    registry = Registry(plugins)
-    jobs = [make_job(suite, registry) for suite in suites]
+    jobs = make_jobs(suites, Registry(plugins))
 
     now = _conditions(jobs)
     if changed := _differences(manifest["inputs"], now["inputs"]):

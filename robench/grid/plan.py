@@ -1,7 +1,7 @@
 """Settings -> the work of a run. All input that can be checked without loading a model is checked here."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -13,7 +13,7 @@ import torch
 from robench.data import Questions, Sample
 from robench.errors import UsageError
 from robench.grid.choices import Choice, choose_attack, choose_dataset, choose_model
-from robench.grid.data import Data, read, read_all, to_evaluate, to_train_on
+from robench.grid.data import Data, Shelf, read, to_evaluate
 from robench.grid.defenses import choose_defense, with_weights
 from robench.grid.settings import DEMO, Settings, Suite, complete
 from robench.models.language import Language
@@ -101,11 +101,18 @@ class Cell:
 
 def plan(settings: Settings, *, evaluate: bool = True) -> list[Job]:
     registry = Registry(settings.plugin)
-    return [make_job(full, registry, evaluate) for full in complete(settings, registry)]
+    return make_jobs(complete(settings, registry), registry, evaluate)
 
 
-def make_job(settings: Suite, registry: Registry, evaluate: bool = True, weights: Path | None = None) -> Job:
-    """For one model and one seed. `weights` stand in for the training of its defenses."""
+def make_jobs(
+    suites: Iterable[Suite], registry: Registry, evaluate: bool = True, weights: Path | None = None
+) -> list[Job]:
+    """One for each model and seed. `weights` stand in for the training of their defenses."""
+    shelf = Shelf()
+    return [_make_job(settings, registry, shelf, evaluate, weights) for settings in suites]
+
+
+def _make_job(settings: Suite, registry: Registry, shelf: Shelf, evaluate: bool, weights: Path | None) -> Job:
     (model,) = _distinct(settings.model, lambda spec: choose_model(spec, registry))
     defenses = _distinct(settings.defense, lambda spec: choose_defense(spec, registry, settings))
     if weights:
@@ -118,7 +125,7 @@ def make_job(settings: Suite, registry: Registry, evaluate: bool = True, weights
         if not settings.dataset:
             raise UsageError(f"Name what to evaluate {model.name} on: --dataset PATH, with a folder for each class.")
         sets = _distinct(settings.dataset, lambda spec: choose_dataset(spec, registry, settings))
-        for choice, dataset in zip(sets, read_all(sets), strict=True):
+        for choice, dataset in zip(sets, shelf.read_all(sets), strict=True):
             data += to_evaluate(choice, dataset, settings, model.generates)
 
     untrained = [
@@ -140,7 +147,7 @@ def make_job(settings: Suite, registry: Registry, evaluate: bool = True, weights
         if len(sources) > 1:
             raise UsageError("Name one training set.")
         takes_questions = model.generates or all(defense.layers[-1].answers for defense in untrained)
-        train_data = to_train_on(
+        train_data = shelf.to_train_on(
             choose_dataset(sources[0], registry, settings, training=True), settings, takes_questions
         )
     device = _device(settings)

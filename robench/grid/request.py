@@ -11,7 +11,7 @@ from robench.errors import UsageError
 from robench.files import cache_dir, digest, write_atomically
 from robench.grid.bench import Bench
 from robench.grid.defended import defend, load_model
-from robench.grid.plan import Cell, make_job
+from robench.grid.plan import Cell, make_jobs
 from robench.grid.settings import Suite
 from robench.grid.store import Record, Shard, Store, Summary
 from robench.grid.subject import Subject
@@ -80,7 +80,7 @@ class Replay:
                 Suite.model_validate(values),
                 Registry(trusted_plugins(request["plugins"], self.plugins)),
             )
-            (cell,) = make_job(settings, registry, weights=_weights(request["weights"])).cells()
+            (cell,) = make_jobs([settings], registry, weights=_weights(request["weights"]))[0].cells()
             key = [{name: value for name, value in values.items() if name not in ("attack", "eps", "words")}]
             key += [request["folder"], request["plugins"], request["weights"]]
             if not self._last or self._last[0] != key:

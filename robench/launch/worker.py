@@ -42,7 +42,7 @@ def main(device: str, *ignored_signals: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     with importing():
-        from robench.grid.plan import make_job
+        from robench.grid.plan import make_jobs
         from robench.grid.runner import Runner
         from robench.plugins import Registry
 
@@ -54,7 +54,7 @@ def main(device: str, *ignored_signals: str) -> None:
     try:
         with progress.display():
             registry, here = Registry(order.jobs[0].plugin), {"device": device, "devices": [], "slurm": False}
-            jobs = [make_job(suite.model_copy(update=here), registry) for suite in order.jobs]
+            jobs = make_jobs((suite.model_copy(update=here) for suite in order.jobs), registry)
             Runner([cell for job in jobs for cell in job.cells()], order, relay).run()
     except UsageError as error:
         relay.send("refused", str(error))
