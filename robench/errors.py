@@ -29,7 +29,7 @@ def describe(error: BaseException) -> str:
     if full := _no_room(error):
         where = f" for {full.filename}" if full.filename else ""
         return f"The disk has no room{where}. Free some space, and run the same command again."
-    return f"{type(error).__name__}: {error}"
+    return " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
 
 
 def is_disk_full(error: BaseException) -> bool:

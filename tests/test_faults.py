@@ -50,7 +50,7 @@ def test_a_cell_that_never_fits_fails_and_leaves_the_next_its_batch_size(grid, p
     assert [size for _, _, size, _ in calls()] == [8]
 
 
-def test_training_halves_its_micro_batch(plugin):
+def test_training_halves_its_micro_batch_but_never_splits_a_loss_that_takes_whole_batches(plugin):
     source = """
     from robench.training import finetune
     @finetune()
@@ -62,8 +62,11 @@ def test_training_halves_its_micro_batch(plugin):
         return loss
     """
     file = plugin("defenses", source)
+    Path("whole.yaml").write_text("training: {micro_batch: null}")
     roomy, tight = (load_file(robench.train(f"it:steps=2,precision=fp64,room={n}", plugin=file)) for n in (99, 10))
     torch.testing.assert_close(tight, roomy)
+    (cell,) = robench.run(defense="it:steps=2,room=10", plugin=file, suite="demo,whole.yaml", n=2).itertuples()
+    assert cell.status == "failed" and "micro_batch" in cell.reason
 
 
 def test_the_first_batch_size_is_the_largest_whose_activations_fit(model, monkeypatch):

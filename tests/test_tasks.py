@@ -155,10 +155,10 @@ def test_the_question_alone_is_the_floor(plugin):
 
 def test_the_answer_head_is_trained_once_and_again_if_damaged(cli, cache):
     arguments = ("run", "--suite", "demo-vqa", "-n", 5, "--seed", 7, "--json")
-    before = set(cache.glob("heads/*"))
+    before = set(cache.glob("heads/*.safetensors"))
     _, first, said = cli(*arguments)
     assert "Training the answer head" in said and "Training" not in cli(*arguments)[2]
-    (head,) = set(cache.glob("heads/*")) - before
+    (head,) = set(cache.glob("heads/*.safetensors")) - before
     head.write_bytes(head.read_bytes()[:-9])
     _, again, said = cli(*arguments)
     assert "Training the answer head" in said and again == first

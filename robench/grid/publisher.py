@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from robench import progress
-from robench.errors import CellError, NotApplicable, describe, is_out_of_memory
+from robench.errors import CellError, NotApplicable, describe
 from robench.grid import summary
 from robench.grid.defended import Defended
 from robench.grid.evaluate import Evaluation
@@ -56,9 +56,8 @@ class Publisher:
 
     def failed(self, place: int, defended: Defended | None, error: BaseException) -> None:
         status = "n/a" if isinstance(error, NotApplicable) else "failed"
-        reason = describe(error) + " Smaller batches did not help." * is_out_of_memory(error)
         flags = error.flags if isinstance(error, CellError) else []
-        row = summary.unfinished(self.cells[place], defended, status, reason, flags)
+        row = summary.unfinished(self.cells[place], defended, status, describe(error), flags)
         stored, log = self._stamped(place, {"cell": row, "shards": []}), None
         with suppress(OSError):  # on a full disk, the run can still say what happened
             self.store.put_summary(self.keys[place], stored, [])

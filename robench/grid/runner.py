@@ -1,8 +1,7 @@
 """Work through a run's cells: reuse what is stored, compute what is missing, and fail only what is broken."""
 
 import time
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from itertools import groupby
 
 import torch
@@ -76,35 +75,39 @@ class Runner:
             self._hold([])
 
     def _visit_cell(self, place: int, group: list[int]) -> None:
-        cell = self.cells[place]
-        evaluation = cache(lambda: Evaluation(cell, self.loaded.bench(cell), self.store))
+        cell, evaluation = self.cells[place], None
         for number in list(self.waiting[place]):
             with self.store.claim(self.publisher.keys[place], number) as is_mine:
-                if not (is_mine and self._is_open(place)):
+                if not self._is_open(place):
+                    return
+                if not is_mine:
                     continue
                 if not self.loaded.has_defense(cell):
                     self._hold([each for each in group if each in self.waiting])
                     self.loaded.defense(cell)
                 self._hold([place])
-                while not self._fits(lambda: self._compute(place, number, evaluation())):  # noqa: B023
-                    evaluation.cache_clear()
+                while not (evaluation := self._attempt(place, number, evaluation)):
                     self.loaded.halve_batch()
                 self.waiting[place].remove(number)
-                if evaluation().is_complete:
-                    self.publisher.done(place, evaluation())
-                if evaluation().is_complete or not self.waiting[place]:
+                if evaluation.is_complete:
+                    self.publisher.done(place, evaluation)
+                if evaluation.is_complete or not self.waiting[place]:
                     del self.waiting[place]
                     return
 
-    def _fits(self, work: Callable[[], None]) -> bool:
-        """False if it is worth trying with half the batch. By then the error, and the tensors it held, are gone."""
+    def _attempt(self, place: int, number: int, evaluation: Evaluation | None) -> Evaluation | None:
+        """None if it is worth trying with half the batch. By then the error, and the tensors it held, are gone."""
+        cell = self.cells[place]
         try:
-            work()
+            evaluation = evaluation or Evaluation(cell, self.loaded.bench(cell), self.store)
+            self._compute(place, number, evaluation)
         except Exception as error:
-            if is_out_of_memory(error) and self.loaded.subject and self.loaded.subject.batch_size > 1:
-                return False
+            if is_out_of_memory(error):
+                if self.loaded.defense(cell).batch_size > 1:
+                    return None
+                error.add_note("Smaller batches did not help.")
             raise
-        return True
+        return evaluation
 
     def _compute(self, place: int, number: int, evaluation: Evaluation) -> None:
         evaluation.take_stored()

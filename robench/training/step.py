@@ -53,8 +53,11 @@ class Stepper:
             try:
                 value = self._accumulate(batch, seeds)
             except (RuntimeError, MemoryError) as error:
-                # One process of several cannot go back: the others are in the middle of the step.
-                if not is_out_of_memory(error) or self.backstage.team.size > 1 or self.micro_batch == 1:
+                if not is_out_of_memory(error):
+                    raise
+                # A loss without micro-batches may tie its samples together. And one process of several cannot go back.
+                if not self.recipe.micro_batch or self.micro_batch == 1 or self.backstage.team.size > 1:
+                    error.add_note("Lower the defense's micro_batch or batch_size.")
                     raise
                 self.micro_batch = max(1, min(self.micro_batch, len(batch)) // 2)
                 progress.say(f"Out of memory. Going on with micro-batches of {self.micro_batch}.")
