@@ -3,7 +3,6 @@
 python benchmarks/training.py --model ViT-B-32/openai --dataset data/tiny-imagenet/train
 """
 
-import argparse
 import copy
 import tempfile
 import time
@@ -13,6 +12,7 @@ from statistics import median
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from measure import Row, parser, peak_memory, print_rows
 from torch import Tensor
 
 from robench.data.images import ImageLoader
@@ -27,13 +27,13 @@ from robench.training.loop import AUTOCAST
 WITH_PEER = ("tecoa", "pmg", "fare")
 
 
-def our_loop(job: Job) -> float:
-    """The median seconds of a step, decoding included."""
+def our_loop(job: Job) -> list[float]:
+    """The seconds of each step, decoding included."""
     assert job.train_data
     with tempfile.TemporaryDirectory() as folder:
         weights = Path(folder, "weights")
         train(load_model(job).model, job.defenses[0], job, job.train_data.dataset, [], weights)
-        return float(pd.read_csv(history_files(weights)[0]).seconds.diff().median())
+        return pd.read_csv(history_files(weights)[0]).seconds.diff().tolist()[1:]
 
 
 def plain_loop(job: Job) -> float:
@@ -74,30 +74,28 @@ def plain_loop(job: Job) -> float:
         scaler.update()
         loss.item()  # waits for the device
         seconds.append(time.perf_counter() - started)
-    return median(seconds)
+    return median(seconds[1:])
+
+
+def compare(job: Job) -> Row:
+    (defense,), steps = job.defenses, our_loop(job)
+    size, warm, memory = defense.recipe["batch_size"], median(steps[1:]), peak_memory(job.device)
+    theirs = plain_loop(job) if defense.name in WITH_PEER else None
+    name = f"A step of `{defense.name}`, {job.model.label}, batch {size}"
+    result = " / ".join(f"{size / each:.1f}" for each in (warm, theirs) if each) + " images/s"
+    peer = "a plain autocast loop" if theirs else ""
+    return Row(name, steps[0], warm, peer, theirs, result, memory=memory, per_second=size / warm)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for flag in ("--model", "--dataset", "--suite", "--device"):
-        parser.add_argument(flag, help="as in `robench train`")
-    parser.add_argument("--defense", action="append", help="default: all four")
-    parser.add_argument("--options", default="steps=10", help="for every defense; it must set steps")
-    flags = vars(parser.parse_args())
-    defenses, options = flags.pop("defense") or [*WITH_PEER, "maxexp"], flags.pop("options")
-
-    print("| Defense | Images/s | Peak GPU memory | Plain loop | Ratio |\n|---|---|---|---|---|")
-    for defense in defenses:
-        spec = f"{defense}{',' if ':' in defense else ':'}{options}"
-        given = read_settings(None, flags | {"defense": spec, "train_dataset": flags["dataset"]})
-        (job,) = plan(given, evaluate=False)
-        if on_gpu := job.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(job.device)
-        ours, size = our_loop(job), job.defenses[0].recipe["batch_size"]
-        memory = f"{torch.cuda.max_memory_allocated(job.device) / 1e9:.1f} GB" if on_gpu else ""
-        theirs = plain_loop(job) if defense in WITH_PEER else None
-        peer = f"{size / theirs:.1f} | {theirs / ours:.2f}x" if theirs else " | "
-        print(f"| {defense} | {size / ours:.1f} | {memory} | {peer} |", flush=True)
+    arguments = parser(__doc__, "--model", "--dataset", "--suite", "--device")
+    arguments.add_argument("--defense", action="append", help="default: all four")
+    arguments.add_argument("--options", default="steps=10", help="for every defense; it must set steps to 2 or more")
+    flags = vars(arguments.parse_args())
+    defenses, options, as_json = flags.pop("defense") or [*WITH_PEER, "maxexp"], flags.pop("options"), flags.pop("json")
+    specs = [f"{defense}{',' if ':' in defense else ':'}{options}" for defense in defenses]
+    given = [read_settings(None, flags | {"defense": spec, "train_dataset": flags["dataset"]}) for spec in specs]
+    print_rows((compare(job) for each in given for job in plan(each, evaluate=False)), as_json)
 
 
 if __name__ == "__main__":

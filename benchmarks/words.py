@@ -1,19 +1,17 @@
 """Time the word search beside TextAttack's, with the same candidates, constraints, budget and score.
 
-The peer is TextAttack's goal function, greedy search and constraints, around robench's source of candidates. It runs
-twice: on open_clip's text encoder as it is, and on robench's lean one, which leaves only the searches to differ.
+The peer is TextAttack's goal function, greedy search and constraints, around robench's source of candidates. It queries
+open_clip's text encoder as it is, or with --lean-peer robench's lean one, which leaves only the searches to differ.
 """
 
-import argparse
 import copy
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import textattack
-import torch
+from measure import Row, parser, peak_memory, print_rows, timed
 from textattack.constraints.pre_transformation import RepeatModification
 
 from robench.data.images import ImageLoader
@@ -22,7 +20,7 @@ from robench.grid.defended import defend, load_model
 from robench.grid.plan import plan
 from robench.grid.settings import read_settings
 from robench.grid.subject import Subject
-from robench.search import Batch, Editor, Propose, search_words, usable_words
+from robench.search import Batch, Budget, Editor, Propose, search_words, usable_words
 from robench_plugins.attacks.text.candidates import bugs, masked_words, unmasked_words
 from robench_plugins.attacks.text.library import Victim, attack_each
 
@@ -94,11 +92,11 @@ def peer(editor: Editor, propose: Propose, blank: str, seeds: Any) -> list[list[
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for flag in ("--suite", "--model", "--dataset", "--words", "-n", "--device"):
-        parser.add_argument(flag, help="as in `robench run`")
-    parser.add_argument("--attack", choices=METHODS, action="append", help="default: all")
-    flags = vars(parser.parse_args())
+    arguments = parser(__doc__, "--suite", "--model", "--dataset", "--words", "-n", "--device")
+    arguments.add_argument("--attack", choices=METHODS, action="append", help="default: all")
+    arguments.add_argument("--lean-peer", action="store_true", help="give the peer robench's text encoder")
+    flags = vars(arguments.parse_args())
+    as_json, is_lean = flags.pop("json"), flags.pop("lean_peer")
     (job,) = plan(read_settings(None, flags | {"attack": flags["attack"] or list(METHODS)}))
     subject = Subject(defend(load_model(job), job.defenses[0], job), job)
     bench = Bench(subject, job.data[0], ImageLoader(subject.model.resize, subject.device, subject.dtype))
@@ -114,28 +112,25 @@ def main() -> None:
     tower, plain = subject.model.text, copy.copy(lean)
     plain.fast = subject.model.with_text(lambda texts: tower.clip.encode_text(tower.tokenize(texts), normalize=True))  # type: ignore[attr-defined]
 
-    count = sum(map(len, batch.texts))
-    print(f"{job.model.label}, {count} texts of {job.data[0].label}, {torch.get_num_threads()} threads\n")
-    print("| Attack | Words | Search | Seconds | Ratio | Successes |\n" + "|---" * 6 + "|")
-    for attack, budget in job.attacks:
-        source, blank, floor = METHODS[attack.name]
-        ours = 0.0
-        for name, objective in (("robench", lean), ("TextAttack", plain), ("TextAttack, lean encoder", lean)):
-            editor, propose = Editor(objective, batch, budget, similarity=floor), source(objective)
-            started = time.perf_counter()
-            if name == "robench":
-                texts = search_words(editor, propose, blank=blank)
-            else:
-                texts = peer(editor, propose, blank, bench.seeds(samples))
-            seconds = time.perf_counter() - started
-            ours = ours or seconds
-            strings = [text for own in texts for text in own]
-            rows = [draft.row for draft in editor.drafts]
-            lost = int(lean.text_fooled(editor.images[rows], labels[rows], strings).sum())
-            print(
-                f"| {attack.name} | {budget.words} | {name} | {seconds:.2f} | {seconds / ours:.1f}x | {lost} |",
-                flush=True,
-            )
+    def attack(name: str, budget: Budget, objective: Any, is_ours: bool) -> tuple[float, int]:
+        """Its seconds and its successes."""
+        source, blank, floor = METHODS[name]
+        editor, propose = Editor(objective, batch, budget, similarity=floor), source(objective)
+        ours, theirs = partial(search_words, blank=blank), partial(peer, blank=blank, seeds=bench.seeds(samples))
+        seconds, texts = timed(lambda: (ours if is_ours else theirs)(editor, propose))
+        rows, strings = [draft.row for draft in editor.drafts], [text for own in texts for text in own]
+        return seconds, int(lean.text_fooled(editor.images[rows], labels[rows], strings).sum())
+
+    def compare(name: str, budget: Budget) -> Row:
+        (cold, lost), (warm, _) = (attack(name, budget, lean, True) for _ in range(2))
+        memory, (seconds, theirs) = peak_memory(job.device), attack(name, budget, lean if is_lean else plain, False)
+        count = sum(map(len, batch.texts))
+        what = f"`{name}`, {job.model.label}, {count} texts of {job.data[0].label}, {budget.words} of words"
+        result = f"{1 - lost / count:.1%} / {1 - theirs / count:.1%}"
+        peer_name = "TextAttack" + ", on the lean text tower" * is_lean
+        return Row(what, cold, warm, peer_name, seconds, result, lost + max(1, 0.003 * count) >= theirs, memory)
+
+    print_rows((compare(choice.name, budget) for choice, budget in job.attacks), as_json)
 
 
 if __name__ == "__main__":

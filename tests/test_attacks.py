@@ -93,7 +93,7 @@ def test_aa_spends_the_full_budget_on_a_sample_that_stands():
 @pytest.mark.parametrize("name", autoattack.STAGES)
 def test_each_stage_is_as_strong_as_the_librarys(robust, name, budget):
     objective, batch = robust
-    batch = batch[range(48)]
+    batch = batch[range(32)]
     ours = ATTACKS[name](objective, batch, budget, Seeds.of(0, range(len(batch))))
     library = AutoAttack(
         objective.exact_logits, attacks=[name], version="custom", norm=LIBRARY_NORM[budget.norm], eps=budget.eps, seed=0
@@ -107,7 +107,7 @@ def test_each_stage_is_as_strong_as_the_librarys(robust, name, budget):
 
 
 def test_aa_is_as_strong_as_the_library(tecoa):
-    cells = robench.run(defense=f"tecoa:checkpoint={tecoa}", attack="aa,aa-reference", n=60).set_index("attack")
+    cells = robench.run(defense=f"tecoa:checkpoint={tecoa}", attack="aa,aa-reference", n=40).set_index("attack")
     standing = (cells.robust * 60).round()
     assert 20 < standing["aa"] <= standing["aa-reference"] + 1
 

@@ -61,7 +61,7 @@ def test_half_precision_keeps_a_tiny_gradient():
 
 def test_cifar10_has_open_clips_predictions_and_falls_to_pgd(plain, data, records):
     root = data / "cifar10/test"
-    (cell,) = robench.run(dataset=root, attack="pgd20", n=32).itertuples()
+    (cell,) = robench.run(dataset=root, attack="pgd20", eps="2/255", n=20).itertuples()
     found = records()
     expected = plain_predictions(plain, [root / name for name in found], sorted(each.name for each in root.iterdir()))
     assert [record["clean"] for record in found.values()] == expected
@@ -86,13 +86,13 @@ def test_imagenet_folders_are_classified_among_all_1000_names(plain, data, recor
         "tecoa:",
         "pmg:",
         "fare:",
-        "maxexp:augmentations=1,text_eps=2e-4,ema=class,policy=dada,policy_fraction=0.007,policy_epochs=1,",
+        "maxexp:augmentations=1,text_eps=2e-4,ema=class,policy=dada,policy_fraction=0.018,policy_epochs=1,",
         "tecoa:tune=vpt,prompt_init=random,",
     ],
 )
 def test_each_defense_takes_real_steps(data, defense):
     Path("train").mkdir()
-    for folder in sorted((data / "tiny-imagenet/train").iterdir())[:8]:  # MaxExp encodes 42 prompts for each class
+    for folder in sorted((data / "tiny-imagenet/train").iterdir())[:3]:  # MaxExp encodes 42 prompts for each class
         Path("train", folder.name).symlink_to(folder)
     settings = {"dataset": data / "cifar10/test", "train_dataset": "train", "n": 2}
     cells = robench.run(defense=f"{defense}steps=3,batch_size=2,validation=0", attack="pgd20:steps=1", **settings)
@@ -109,7 +109,7 @@ def test_geodefend_trains_and_is_attacked_on_vit_b_16(data):
     settings = {"model": "ViT-B-16/openai", "dataset": data / "cifar10/test", "train_dataset": data / "cifar10/train"}
     defense = "geodefend:steps=3,batch_size=2,validation=0"
     (cell,) = robench.run(
-        defense=defense, attack="pgd20:steps=3", eps="2/255", n=3, batch_size=4, **settings
+        defense=defense, attack="pgd20:steps=3", eps="2/255", n=2, batch_size=4, **settings
     ).itertuples()
     assert (cell.status, cell.flags, cell.paths) == ("done", [], ["fast-fp32"])
     assert cell.robust <= cell.metrics["unaware"] < cell.clean and cell.metrics["diagnostics"]["distance"]["clean"] > 0

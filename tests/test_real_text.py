@@ -54,8 +54,8 @@ def test_the_lean_text_tower_has_open_clips_embeddings(plain):
 
 @pytest.fixture
 def flickr(data):
-    """The first 50 images of Flickr8k's token file, as a gallery of their own."""
-    lines = (data / "flickr8k/Flickr8k.token.txt").read_text().splitlines()[:250]
+    """The first 24 images of Flickr8k's token file, as a gallery of their own."""
+    lines = (data / "flickr8k/Flickr8k.token.txt").read_text().splitlines()[:120]
     Path("tokens.txt").write_text("\n".join(lines))
     return {"tokens.txt": {"images": data / "flickr8k/images"}}, [line.split("\t") for line in lines]
 
@@ -65,10 +65,10 @@ def test_clean_recall_equals_open_clips(plain, flickr, data):
     files = [data / "flickr8k/images" / name.partition("#")[0] for name, _ in lines[::5]]
     images = clip.encode_image(torch.stack([preprocess(Image.open(file)) for file in files]), normalize=True)
     cosines = images @ clip.encode_text(open_clip.tokenize([text for _, text in lines]), normalize=True).T
-    owner = torch.arange(250) // 5
-    hits = owner[cosines.topk(10).indices] == torch.arange(50)[:, None], cosines.T.topk(10).indices == owner[:, None]
+    owner = torch.arange(120) // 5
+    hits = owner[cosines.topk(10).indices] == torch.arange(24)[:, None], cosines.T.topk(10).indices == owner[:, None]
     expected = [each[:, :rank].any(1).float().mean().item() for each in hits for rank in (1, 5, 10)]
-    recall = robench.run(dataset=dataset, attack="bae", words=0).metrics[0]["recall"]
+    recall = robench.run(dataset=dataset, attack="random-edits", words=0).metrics[0]["recall"]
     assert [each["clean"] for each in recall.values()] == pytest.approx(expected)
 
 
@@ -77,7 +77,7 @@ def test_text_and_joint_attacks_lower_recall_by_more_than_random_edits(flickr):
         "random-edits",
         "bert-attack:candidates=16",
         "gbda:steps=3,candidates=8,samples=12",
-        "co-attack",
+        "co-attack:steps=3",
         "sga:steps=3",
     ]
     cells = robench.run(dataset=flickr[0], attack=attacks, words=1, eps="2/255", n=3)

@@ -193,3 +193,15 @@ def test_classes_that_share_a_name_do_not_stall_the_margin(folders, plugin):
     """
     cells = robench.run(model="demo", dataset="it", attack="cw", eps="64/255", plugin=plugin("datasets", source))
     assert (cells.clean[0], cells.robust[0]) == (7 / 8, 0)
+
+
+@pytest.mark.parametrize("layer", ["T.RandomHorizontalFlip(0.4)", "torch.nn.FractionalMaxPool2d(2, output_size=14)"])
+def test_a_random_layer_inside_the_tower_is_found(layer, plugin):
+    source = f"""
+    import torchvision.transforms as T
+    def it(model):
+        model.tower.visual = torch.nn.Sequential({layer}, torch.nn.Upsample(28), model.tower.visual)
+        return model
+    """
+    cells = robench.run(defense="it", plugin=plugin("defenses", source), attack="pgd20:steps=1", n=2)
+    assert "random" in cells["flags"][0]

@@ -76,7 +76,7 @@ class Bench:
 
     @cached_property
     def traits(self) -> Traits:
-        return measure_traits(self.subject.side, self._trial_images[:2])
+        return measure_traits(self.subject.side, self._trial_images[:2], is_stock=self.subject.is_stock)
 
     @cached_property
     def gradients(self) -> Gradients:

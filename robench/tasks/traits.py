@@ -56,16 +56,19 @@ class Traits:
         return [flag for flag, holds in named.items() if holds]
 
 
-def measure_traits(side: ImageSide, images: Tensor) -> Traits:
+def measure_traits(side: ImageSide, images: Tensor, *, is_stock: bool = False) -> Traits:
     """Fails the cell if the model's answers cannot be repeated."""
-    is_random = _is_random(side, images)
+    layers = (type(each).__module__ for each in side.model.tower.modules() if each is not side.model.tower)
+    # Of these libraries' layers, one that is random at all is so on every call.
+    is_plain = is_stock and all(name.startswith(("torch.nn.", "open_clip.", "timm.")) for name in layers)
+    is_random = _is_random(side, images, 2 if is_plain else REPEATS)
     with seeded(0, images.device), torch.no_grad(), _BackwardSpy() as spy:
         outputs = side.model.encode_image(images.clone())
     sums_to_one = bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-3).all())
     return Traits(is_random, spy.saw_one, sums_to_one)
 
 
-def _is_random(side: ImageSide, images: Tensor) -> bool:
+def _is_random(side: ImageSide, images: Tensor, repeats: int) -> bool:
     def first(images: Tensor, seed: int) -> Tensor:
         with seeded(seed, images.device):
             return embed(side, images, None)[0]
@@ -74,7 +77,7 @@ def _is_random(side: ImageSide, images: Tensor) -> bool:
         return bool((first(other, seed) - embedding).abs().max() > COSINE_TOLERANCE)
 
     embedding = first(images[:1], 0)
-    varies = any(differs(images[:1], seed) for seed in range(REPEATS))
+    varies = any(differs(images[:1], seed) for seed in range(repeats))
     if varies:
         if any(differs(images[:1], 0) for _ in range(REPEATS)):
             raise CellError(
@@ -173,7 +176,10 @@ class _Trial:
         return self._along(gradient if gradient.isfinite().all() else torch.zeros_like(leaf))
 
     def passes(self, moves: Moves, least: float = _LEAST_PROGRESS) -> bool:
-        return any(self.progress(moves, step) > least * self._chance(step).norm(dim=1).sum() for step in _STEPS)
+        def mark(step: float) -> float:
+            return least and least * self._chance(step).norm(dim=1).sum().item()
+
+        return any(self.progress(moves, step) > mark(step) for step in _STEPS)
 
     def progress(self, moves: Moves, step: float = _ATTACK_STEP) -> float:
         return (moves(step) * self._goal).sum().item()
