@@ -52,7 +52,9 @@ def records(out: str) -> list[dict[str, Any]]:
 def workers() -> None:
     """Each trains its own defenses."""
     one, _ = robench(f"run {GRID} --out one", "cache-one")
+    before = sum(os.times()[2:4])
     two, _ = robench(f"run {GRID} --out two --devices cpu,cpu", "cache-two")
+    print(f"The two kept {(sum(os.times()[2:4]) - before) / two:.2f} cores busy.")
     print(f"{GRID}: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}x.")
     print(f"Same records: {records('one') == records('two')}")
 

@@ -26,18 +26,14 @@ class NotApplicable(CellError):
 def describe(error: BaseException) -> str:
     if isinstance(error, UsageError | CellError):
         return str(error)
-    if full := _no_room(error):
+    if full := full_disk(error):
         where = f" for {full.filename}" if full.filename else ""
         return f"The disk has no room{where}. Free some space, and run the same command again."
     return " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
 
 
-def is_disk_full(error: BaseException) -> bool:
-    return _no_room(error) is not None
-
-
-def _no_room(error: BaseException | None) -> OSError | None:
-    """torch.save hides it behind an error of its own."""
+def full_disk(error: BaseException | None) -> OSError | None:
+    """The error that says so, if any. torch.save hides it behind one of its own."""
     while error and not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
         error = error.__context__
     return error if isinstance(error, OSError) else None

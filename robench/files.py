@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 from platformdirs import user_cache_path
 
+from robench.errors import full_disk
+
 
 def cache_dir() -> Path:
     return Path(os.environ.get("ROBENCH_CACHE") or user_cache_path("robench")).expanduser()
@@ -41,9 +43,9 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        if error.filename in (None, str(partial)):
-            error.filename = str(path)
+    except Exception as error:
+        if full := full_disk(error):
+            full.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)

@@ -108,12 +108,12 @@ def test_each_stage_is_as_strong_as_the_librarys(robust, name, budget):
 
 def test_aa_is_as_strong_as_the_library(tecoa):
     cells = robench.run(defense=f"tecoa:checkpoint={tecoa}", attack="aa,aa-reference", n=40).set_index("attack")
-    standing = (cells.robust * 60).round()
-    assert 20 < standing["aa"] <= standing["aa-reference"] + 1
+    standing = (cells.robust * 40).round()
+    assert 15 < standing["aa"] <= standing["aa-reference"] + 1
 
     stages = cells.metrics["aa"]["stages"]
     assert list(stages) == ["apgd-ce", "apgd-t", "fab-t", "square"]
-    left = round(cells.clean["aa"] * 60)
+    left = round(cells.clean["aa"] * 40)
     for stage in stages.values():
         assert stage["attacked"] == left
         left -= stage["broke"]

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 from robench.cli.commands import app
-from robench.errors import CellError, UsageError, describe, is_disk_full
+from robench.errors import CellError, UsageError, describe, full_disk
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     try:
         app(prog_name="robench")
     except (UsageError, OSError, CellError) as error:
-        print(f"robench: {describe(error) if is_disk_full(error) else error}", file=sys.stderr)
+        print(f"robench: {describe(error) if full_disk(error) else error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, CellError) else 2)
     finally:
         for number, handler in before.items():
