@@ -131,7 +131,8 @@ def test_any_damaged_file_is_mended_by_the_same_command(kind, content, grid, cli
     cli("run", *arguments)
     before, _ = all_records("runs"), calls()
     min(Path("runs").glob(f"{kind}/*.*")).write_bytes(content)
-    assert cli("status")[0] in (0, 2) and cli("run", *arguments, "--dry-run", "--no-estimate")[0] == 0
+    assert cli("status")[0] == 0 and cli("report")[0] == 2 * (kind == "cells")
+    assert cli("run", *arguments, "--dry-run", "--no-estimate")[0] == 0
     assert cli("run", *arguments)[0] == 0 and len(calls()) == (kind in ("shards/*", "examples"))
     assert all_records("runs") == before
     assert "damaged" not in cli("run", *arguments)[2] and "1 done" in cli("status")[1]

@@ -177,3 +177,10 @@ def test_two_workers_on_a_gpu_agree_with_one_process(grid):
     one, two = robench.run(**grid, out="one"), robench.run(**grid, devices="0,0")
     assert set(two.status) == {"done"} and all(paths == ["fast-fp16"] for paths in two.paths)
     assert (one.robust - two.robust).abs().max() <= 1 / 40
+
+
+def test_workers_that_die_before_any_work_fail_the_cells_and_are_not_started_again(plugin, cli):
+    file = plugin("attacks", f"import os\nit = print\nif os.getpid() != {os.getpid()}:\n    os._exit(3)")
+    status, out, _ = cli("run", "--plugin", file, "--devices", "cpu", "--json")
+    (cell,) = json.loads(out)
+    assert status == 1 and cell["status"] == "failed" and "ended with status 3" in cell["reason"]

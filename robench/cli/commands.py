@@ -94,7 +94,7 @@ def run(
     json: AsJson = False,
     devices: Annotated[Many, Option(help="One worker on each: 0,1,2,3, or all, or cpu,cpu.")] = None,
     shard: Annotated[str | None, Option(help="Run one part of the grid, such as 2/8.", metavar="I/N")] = None,
-    slurm: Annotated[bool | None, Option("--slurm", help="Run as Slurm job arrays, and wait for them.")] = None,
+    slurm: Annotated[bool | None, Option(help="Run as Slurm job arrays, and wait for them.")] = None,
     sbatch: Annotated[Many, Option(help="An option for those jobs, such as partition=gpu. It repeats.")] = None,
     array: Annotated[int | None, Option(help="The most tasks in an array. Default: 16.")] = None,
     replay: Annotated[Path | None, Option(help="Repeat a run from its manifest, or a folder's latest.")] = None,

@@ -60,6 +60,8 @@ def jobs_of(manifest: Manifest, given: Settings) -> list[Job]:
 def _plain(settings: Suite) -> dict[str, Any]:
     """With the suites' values filled in, so that it needs none of their files."""
     values = {name: getattr(settings, name) for name in Suite.model_fields if name not in LAUNCH | {"plugin"}}
+    if settings.devices or settings.slurm:
+        values["device"] = None  # it came from those
     for name, value in values.items():
         if isinstance(value, list):
             values[name] = [{each.name: each.options} if isinstance(each, Spec) else each for each in value]

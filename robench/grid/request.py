@@ -5,6 +5,8 @@ from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from robench import options
 from robench.data.images import ImageLoader
 from robench.errors import UsageError
@@ -41,6 +43,8 @@ def request_of(cell: Cell, bench: Bench) -> dict[str, Any]:
         "folder": str(Path.cwd()),
         "weights": subject.defended.weights,
         "device": subject.device.type,
+        "batch_size": subject.batch_size,
+        "threads": torch.get_num_threads(),
         "head": bench.task.identity,
     }
 

@@ -38,9 +38,7 @@ class Runner:
         if order.part.stage == "training" or order.workers > 1:
             for places in _from_own_start(order.part.trainings(self.cells), order):
                 self._train(places)
-        # Each worker starts on a defense of its own, so few of them load the same weights.
-        groups = [list(places) for _, places in groupby(self.waiting, lambda place: self.cells[place].group)]
-        groups, idle = _from_own_start(groups, order), 0
+        groups, idle = self._groups(), 0
         while self.waiting:
             before = sum(map(len, self.waiting.values()))
             for places in groups:
@@ -49,6 +47,19 @@ class Runner:
             if idle == _SECONDS_OF_SILENT_WAITING // _SECONDS_BETWEEN_LOOKS and order.workers == 1:
                 progress.say("Waiting for another run, which is working on the cells that are left.")
             time.sleep(_SECONDS_BETWEEN_LOOKS * bool(idle))
+
+    def _groups(self) -> list[list[int]]:
+        """The cells of each defended model. Each worker starts on its own, so few of them load the same weights."""
+        groups = [list(places) for _, places in groupby(self.waiting, lambda place: self.cells[place].group)]
+        if self.order.workers == 1:
+            return groups
+
+        def is_baseline(places: list[int]) -> bool:
+            cell = self.cells[places[0]]
+            return cell.defense is cell.job.defenses[0]
+
+        # The first defense is usually none, whose samples fall early. Left for last, it evens out the workers' ends.
+        return sorted(_from_own_start(sorted(groups, key=is_baseline), self.order), key=is_baseline)
 
     def _train(self, places: list[int]) -> None:
         cell = self.cells[places[0]]

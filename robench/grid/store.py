@@ -203,8 +203,13 @@ class Store:
 
     def manifests(self) -> list[Manifest]:
         """The oldest first."""
-        paths = (self.root / "manifests").glob("[!.]*.json")
-        return sorted((_read(path, *_MANIFEST_FIELDS) for path in paths), key=itemgetter("started"))
+        found = []
+        for path in (self.root / "manifests").glob("[!.]*.json"):
+            try:
+                found.append(_read(path, *_MANIFEST_FIELDS))
+            except _Damaged as error:  # no result rests on it
+                progress.say(str(error))
+        return sorted(found, key=itemgetter("started"))
 
     def put_note(self, signature: str, note: dict[str, Any]) -> None:
         write_atomically(self.root / "notes" / f"{signature}.json", _encode(note))

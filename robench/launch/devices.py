@@ -69,10 +69,12 @@ class Workers:
             worker.process.kill()
         for worker in self._workers:
             worker.process.wait()
+            with suppress(BrokenPipeError):
+                worker.orders.close()
 
     def carry_out(self, order: Order, listener: Listener) -> str:
-        """Returns how the last worker died that was not replaced, if any."""
-        alive, death = len(self._workers), ""
+        """Returns how the last worker died, if none lived to see all the work done."""
+        alive, death, is_done = len(self._workers), "", False
         for number, worker in enumerate(self._workers):
             worker.send(replace(order, worker=number, workers=alive, is_replaceable=True))
         while alive:
@@ -84,7 +86,7 @@ class Workers:
             elif event != "ended":
                 getattr(listener, event)(*values)
             elif (status := values[0]) == 0 and not worker.held:
-                alive -= 1
+                alive, is_done = alive - 1, True
             else:
                 reason = f"The worker on {worker.device.name} {_how_it_ended(status)}."
                 progress.say(reason)
@@ -93,7 +95,7 @@ class Workers:
                     heir.send(replace(worker.order, lost=(worker.held, reason)))
                 else:
                     alive, death = alive - 1, reason
-        return death
+        return "" if is_done else death
 
 
 class _Worker:
@@ -109,16 +111,17 @@ class _Worker:
         command += [str(int(number)) for number in deaf_to]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | own)
+        assert self.process.stdin
+        self.orders = self.process.stdin
         self._speaker = _in_thread(self._repeat, self.process.stderr)
         _in_thread(self._listen, self.process.stdout)
 
     def send(self, order: Order) -> None:
-        assert self.process.stdin
         with as_bad_input("An option cannot be sent to the workers."):
             self.order, data = order, pickle.dumps(order)
         with suppress(BrokenPipeError):  # its end is on the way as an event
-            self.process.stdin.write(data)
-            self.process.stdin.flush()
+            self.orders.write(data)
+            self.orders.flush()
 
     def _listen(self, stream: IO[bytes]) -> None:
         try:

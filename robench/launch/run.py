@@ -25,7 +25,7 @@ def settled(given: Settings, replay: Path | None) -> Iterator[tuple[Settings, li
     for first, second in (("slurm", "devices"), ("slurm", "shard"), ("devices", "device")):
         if getattr(given, first) and getattr(given, second):
             raise UsageError(f"Give --{first} or --{second}, not both.")
-    if given.model_fields_set & {"sbatch", "array"} and not given.slurm:
+    if given.model_fields_set & {"sbatch", "array"} and "slurm" not in given.model_fields_set:
         raise UsageError("--sbatch and --array need --slurm.")
     devices = find_devices(given.devices) if given.devices else []
     if devices:
