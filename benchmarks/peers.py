@@ -68,8 +68,9 @@ PEERS = {"aa": ("AutoAttack library", autoattack), "pgd20": ("torchattacks PGD",
 
 def ours(cell: Cell, subject: Subject, load: ImageLoader) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        shards = Evaluation(cell, Bench(subject, cell.data, load), Store(Path(folder))).shards(cell.data.samples)
-        return sum(record.robust for shard in shards for record in shard.records)
+        evaluation = Evaluation(cell, Bench(subject, cell.data, load), Store(Path(folder)))
+        shards = [shard for portion in cell.portions for shard in evaluation.shards(portion)]
+    return sum(record.robust for shard in shards for record in shard.records)
 
 
 def gradient(function: Callable[[Tensor], Tensor], images: Tensor) -> None:

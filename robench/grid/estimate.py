@@ -132,7 +132,7 @@ class Estimator:
         evaluation = Evaluation(cell, self.loaded.bench(cell), Store(scratch))
         setup, count = rehearsal.now() - started, 2
         while True:
-            samples = cell.portions[0][: min(count, cell.job.portion)]
+            samples = cell.portions[0][: min(count, cell.job.portion(len(cell.data.samples)))]
             started, skipped = rehearsal.now(), rehearsal.skipped
             loading = cell.job.language.seconds
             list(evaluation.shards(samples))

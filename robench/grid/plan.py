@@ -26,7 +26,6 @@ from robench.training.team import default_device
 _DEMO_LANGUAGE = Path(__file__).parents[1] / "demo" / "language"
 # Enough samples wait behind a batch to refill it, and few enough that an interruption loses little.
 BATCHES_PER_SHARD = 4
-_PORTIONS = {"gpu": 512, "cpu": 128, "generator": 16}
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,14 @@ class Job:
     def precision(self) -> str:
         return self.settings.precision or ("fp16" if self.device.type == "cuda" else "fp32")
 
-    @property
-    def portion(self) -> int:
+    def portion(self, samples: int) -> int:
         """How many of a cell's samples go to one worker. It must not depend on what only a worker finds out."""
         if self.settings.batch_size:
             return BATCHES_PER_SHARD * self.settings.batch_size
-        return _PORTIONS["generator" if self.model.generates else "cpu" if self.device.type == "cpu" else "gpu"]
+        if self.model.generates:
+            return 16
+        # Larger ones keep the batch fuller, and smaller ones share out better.
+        return 512 if self.device.type != "cpu" else 256 if samples > 512 else 128
 
     def cells(self) -> Iterator["Cell"]:
         for defense, data, (attack, budget) in product(self.defenses, self.data, self.attacks):
@@ -76,7 +77,7 @@ class Cell:
     @cached_property
     def portions(self) -> list[list[Sample]]:
         samples = self.data.samples
-        size = len(samples) if self.data.gallery == "attacked" else self.job.portion
+        size = len(samples) if self.data.gallery == "attacked" else self.job.portion(len(samples))
         return [samples[start : start + size] for start in range(0, len(samples), size)]
 
     @property

@@ -100,5 +100,5 @@ class Subject:
         return Subject(other, self.job, self.framing, self.batch_size)
 
     def chunks(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        size = min(BATCHES_PER_SHARD * self.batch_size, self.job.portion)
+        size = BATCHES_PER_SHARD * self.batch_size
         return [list(samples[start : start + size]) for start in range(0, len(samples), size)]
