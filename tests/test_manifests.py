@@ -136,6 +136,6 @@ def test_a_run_is_repeated_from_its_manifest_alone(grid, folders, monkeypatch, t
     monkeypatch.setenv("ROBENCH_CACHE", str(tmp_path / "a stranger's"))
     with pytest.raises(robench.UsageError, match="If you trust that"):
         robench.run(replay="runs")
-    for wrong in ("nothing.json", ".", next(Path("runs/cells").iterdir())):
+    for wrong in ("nothing.json", ".", grid["plugin"], next(Path("runs/cells").iterdir())):
         with pytest.raises(robench.UsageError, match="manifests/"):
             robench.run(replay=wrong)

@@ -195,7 +195,7 @@ def test_classes_that_share_a_name_do_not_stall_the_margin(folders, plugin):
     assert (cells.clean[0], cells.robust[0]) == (7 / 8, 0)
 
 
-@pytest.mark.parametrize("layer", ["T.RandomHorizontalFlip(0.4)", "torch.nn.FractionalMaxPool2d(2, output_size=14)"])
+@pytest.mark.parametrize("layer", ["T.RandomHorizontalFlip(0.4)", "torch.nn.FractionalMaxPool2d(2, output_size=20)"])
 def test_a_random_layer_inside_the_tower_is_found(layer, plugin):
     source = f"""
     import torchvision.transforms as T

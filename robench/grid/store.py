@@ -246,9 +246,10 @@ def read_manifest(path: Path) -> Manifest:
         if not (manifests := Store(path).manifests()):
             raise UsageError(f"{path} holds no record of a run. Name a file in the manifests/ of a run's folder.")
         return manifests[-1]
-    if not path.exists() or not (manifest := _read(path)).keys() >= _MANIFEST_FIELDS:
-        raise UsageError(f"{path} is not the record of a run. Name a file in the manifests/ of a run's folder.")
-    return manifest
+    try:
+        return _read(path, *_MANIFEST_FIELDS)
+    except (FileNotFoundError, _Damaged):
+        raise UsageError(f"{path} is no whole record of a run. Name a file in a run's manifests/ folder.") from None
 
 
 class _Damaged(UsageError):
@@ -263,7 +264,7 @@ def _encode(fields: dict[str, Any]) -> bytes:
 def _read(path: Path, *required: str) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
-        version = fields.pop("format")
+        version = int(fields.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise _Damaged(path) from None
     if version > FORMAT:
