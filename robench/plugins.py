@@ -32,6 +32,8 @@ class Entry:
     summary: str = ""
     note: str = ""
     """A caveat or credit, printed under every table that holds this entry."""
+    reimplements: str = ""
+    """For a defense that its authors did not write: their paper, as "Mao et al., 2023"."""
 
 
 class _Hooks:

@@ -98,7 +98,8 @@ class _Verifier:
                 yield f"The summary's '{name}' is {theirs[name]}, and its records give {ours[name]}."
         if lost := set(ours["flags"]) - set(theirs["flags"]):
             yield f"The summary lacks the flag {min(lost)}."
-        if summary.shares(self.cell, self.done) != self.stored["shares"]:
+        shares = {"shares": summary.shares, "clean_shares": summary.clean_shares}
+        if any(name in self.stored and self.stored[name] != of(self.cell, self.done) for name, of in shares.items()):
             yield "The summary's per-sample scores are not those of its records."
 
     def _example(self, sample: Sample, clean: Tensor) -> dict[Sample, Tensor]:

@@ -53,6 +53,7 @@ class Choice:
     """Those of the options that every dataset has which are set."""
     generates: bool = False
     """Whether this model writes captions and answers."""
+    reimplements: str = ""
 
     @property
     def edits(self) -> frozenset[str]:

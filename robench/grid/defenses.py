@@ -17,8 +17,12 @@ from robench.units import parse_pixels
 
 
 def choose_defense(spec: Spec, registry: Registry, suite: Suite) -> Choice:
-    claim, preset = registry.find("defenses", spec.name), suite.options.get(spec.name, {})
-    target = claim.load()
+    claim = registry.find("defenses", spec.name)
+    return replace(_choose(spec, claim, registry, suite), reimplements=claim.entry.reimplements)
+
+
+def _choose(spec: Spec, claim: Claim, registry: Registry, suite: Suite) -> Choice:
+    target, preset = claim.load(), suite.options.get(spec.name, {})
     if isinstance(target, Finetune):
         choice = _from_checkpoint(spec, claim) if "checkpoint" in spec.options else _to_train(spec, claim, suite)
         return _with_layers(choice, spec, claim, suite) if target.attach else choice

@@ -10,6 +10,7 @@ from robench.errors import CellError, NotApplicable, describe
 from robench.grid import summary
 from robench.grid.defended import Defended
 from robench.grid.evaluate import Evaluation
+from robench.grid.exhibits import exhibits
 from robench.grid.parts import Order
 from robench.grid.plan import Cell
 from robench.grid.request import request_of
@@ -44,10 +45,12 @@ class Publisher:
             "cell": summary.finished(cell, bench.subject.defended, done),
             "shards": evaluation.files,
             "shares": summary.shares(cell, done),
+            "clean_shares": summary.clean_shares(cell, done),
             "request": request_of(cell, bench),
         }
         stored = self._stamped(place, fields)
         try:
+            stored["exhibits"] = exhibits(evaluation)
             self.store.put_summary(self.keys[place], stored, summary.edited_texts(cell, done))
         except OSError:
             if (self.store.summary(self.keys[place]) or {}).get("cell") != fields["cell"]:  # else nothing is lost

@@ -140,7 +140,8 @@ class Store:
 
     def add_examples(self, data: bytes) -> str:
         name = f"examples/{digest(data)}.safetensors"
-        write_atomically(self.root / name, data)
+        if not self.is_whole(name):  # cells share their clean images
+            write_atomically(self.root / name, data)
         return name
 
     def put_summary(self, key: str, summary: Summary, texts: list[dict[str, Any]]) -> None:

@@ -42,6 +42,7 @@ def describe_cell(cell: Cell) -> Row:
         **{f"{kind}_options": choice.all_options for kind, choice in choices.items()},
         "labels": {kind: choice.label for kind, choice in choices.items()} | {"dataset": data.label},
         "notes": [layer.note for choice in choices.values() for layer in choice.layers if layer.note],
+        "reimplements": {layer.name: layer.reimplements for layer in cell.defense.layers if layer.reimplements},
     }
 
 
@@ -110,6 +111,11 @@ def finished(cell: Cell, defended: Defended, done: Done) -> Row:
 def shares(cell: Cell, done: Done) -> list[float]:
     """Each sample's part in the robust figure, in the order of the shuffle."""
     return cell.data.task.shares(_findings([done[key][0] for key in cell.data.keys.values()]))
+
+
+def clean_shares(cell: Cell, done: Done) -> list[float]:
+    records = (done[key][0] for key in cell.data.keys.values())
+    return cell.data.task.shares([Finding(record.label, record.clean, record.clean) for record in records])
 
 
 def fingerprints(cell: Cell, defended: Defended | None) -> dict[str, str | None]:
