@@ -65,8 +65,9 @@ def held():
 
 
 def is_alive(process):
-    stat = Path(f"/proc/{process}/stat")
+    """A killed process reads as a zombie once its first thread has gone, and holds its locks until its last has."""
     try:
-        return stat.read_text().rpartition(")")[2].split()[0] != "Z"
+        threads = list(Path(f"/proc/{process}/task").iterdir())
+        return len(threads) > 1 or Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False

@@ -87,7 +87,7 @@ def test_stopping_the_command_cancels_its_jobs(grid, submit):
     run.send_signal(signal.SIGTERM)
     assert "Cancelled" in run.communicate(timeout=60)[1] and run.returncode != 0
     until(lambda: not is_alive(worker) and not running())
-    assert [cell["status"] for cell in robench.status()] == ["done", "done", "pending"]
+    assert until(lambda: [cell["status"] for cell in robench.status()] == ["done", "done", "pending"])
 
 
 @needs_slurm
