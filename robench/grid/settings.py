@@ -1,13 +1,10 @@
 """A run's settings, from flags, a YAML grid, a suite and the defaults, in that order of precedence."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -24,12 +21,12 @@ from robench.errors import UsageError, suggest
 from robench.options import Spec, parse_specs
 from robench.plugins import Registry
 from robench.units import parse_number, parse_pixels
+from robench.yamlfile import read_yaml
 
 _DEFAULTS = Path(__file__).with_name("defaults.yaml")
 DEMO = "demo"
 LAUNCH = {"out", "devices", "shard", "slurm", "sbatch", "array"}
 """The settings that say only where a run is carried out."""
-_MOST_YAML_BYTES, _MOST_YAML_VALUES = 1 << 20, 200_000
 
 
 def _as_list(value: Any) -> Any:
@@ -215,34 +212,8 @@ def _validate(kind: type[Settings], values: Mapping[str, Any], source: str) -> A
         raise UsageError(f"{source}: {problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}.") from None
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML keeps only the last of a repeated key, and users repeat keys as they repeat flags."""
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        """A few aliases of aliases stand for billions of values."""
-        waiting, count = [node], 0
-        while waiting and (count := count + 1) + len(waiting) <= _MOST_YAML_VALUES:
-            if isinstance(each := waiting.pop(), yaml.CollectionNode):
-                waiting += chain.from_iterable(each.value) if isinstance(each, yaml.MappingNode) else each.value
-        if waiting:
-            raise yaml.YAMLError(f"it holds more than {_MOST_YAML_VALUES:,} values, which is the limit")
-        return super().construct_document(node)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        for key, times in Counter(str(key.value) for key, _ in node.value).items():
-            if times > 1:
-                raise yaml.YAMLError(f"'{key}' is set twice. Write a list: {key}: [first, second]")
-        return super().construct_mapping(node, deep)
-
-
 def _read_yaml(path: Path, kind: type[Settings]) -> Any:
-    try:
-        if path.stat().st_size > _MOST_YAML_BYTES:
-            raise yaml.YAMLError("it is larger than 1 MiB, which is the limit")
-        with path.open("rb") as file:
-            values = yaml.load(file, _Loader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"Cannot read {path}: {error}") from None
+    values = read_yaml(path)
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold `key: value` lines, with the names of `robench run`'s flags.")
     return _validate(kind, values, str(path))

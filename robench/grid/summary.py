@@ -180,5 +180,14 @@ def _row(cell: Cell, defended: Defended | None, figures: dict[str, Any]) -> Row:
     leading = {name: fields[name] for name in ("model", "defense", "attack", "dataset", "eps", "n", "metric")}
     blank: dict[str, Any] = dict.fromkeys(("clean", "robust", "status", "flags", "seconds", "reason"))
     training = defended.training if defended else {}
-    provenance = {"training": training, "fingerprints": fingerprints(cell, defended), "versions": VERSIONS}
+    provenance = {
+        "training": training,
+        "fingerprints": fingerprints(cell, defended),
+        "model_weights": _undefended(defended).fingerprint if defended else None,
+        "versions": VERSIONS,
+    }
     return leading | blank | {"metrics": {}, "paths": [], "language_models": {}} | figures | fields | provenance
+
+
+def _undefended(defended: Defended) -> Defended:
+    return _undefended(defended.below) if defended.below else defended
