@@ -7,7 +7,8 @@ from robench.errors import CellError, NotApplicable, UsageError
 from robench.plugins import Entry, hookimpl
 
 if TYPE_CHECKING:
-    from robench.api import audit, check_data, export, report, run, status, train, tune, verify
+    from robench.api import audit, check_data, export, run, status, train, tune, verify
+    from robench.publish.api import compare, plot, report
 
 __all__ = [
     "CellError",
@@ -16,8 +17,10 @@ __all__ = [
     "UsageError",
     "audit",
     "check_data",
+    "compare",
     "export",
     "hookimpl",
+    "plot",
     "report",
     "run",
     "status",
@@ -29,5 +32,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(import_module("robench.api"), name)
+        return getattr(
+            import_module("robench.publish.api" if name in ("compare", "plot", "report") else "robench.api"), name
+        )
     raise AttributeError(f"module 'robench' has no attribute {name!r}")

@@ -11,8 +11,7 @@ from robench.files import write_atomically
 from robench.grid.settings import read_settings
 from robench.grid.status import cell_states
 from robench.grid.store import Store
-from robench.tables import cell_of, read_cells, render
-from robench.tables.ranking import with_worst_cases
+from robench.tables.cells import cell_of, public
 from robench.tables.runs import plan_totals
 
 if TYPE_CHECKING:
@@ -33,9 +32,7 @@ def run(grid: str | Path | None = None, *, dry_run: bool = False, **settings: An
     cells = run_cells(grid, dry_run=dry_run, **settings)
     if dry_run or not cells:
         return pd.DataFrame(cells)
-    return pd.DataFrame(with_worst_cases(cells)).astype(
-        dict.fromkeys(("clean", "robust", "worst_case", "seconds"), float)
-    )
+    return pd.DataFrame(public(cells)).astype(dict.fromkeys(("clean", "robust", "worst_case", "seconds"), float))
 
 
 def run_cells(
@@ -217,13 +214,3 @@ def _revisit(folder: str | Path, flags: Mapping[str, Any]) -> tuple[Store, list[
         if len(given.dataset) > 1:
             raise UsageError("Name one dataset.")
     return store, given.plugin, changes
-
-
-def report(*folders: str | Path, format: str = "markdown", texts: bool = False) -> str:
-    """The results stored in `folders` (by default runs/) as markdown, latex or json, or with `texts` the edits."""
-    paths = [Path(folder).expanduser() for folder in folders or ["runs"]]
-    text = render(read_cells(paths, texts), format, texts)
-    for path in paths:
-        if left := sum(cell["status"] in ("running", "pending") for cell in status(path)):
-            progress.say(f"{left:,} cells of {path} are not finished. See: robench status {path}")
-    return text

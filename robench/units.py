@@ -41,9 +41,11 @@ def show_duration(seconds: float) -> str:
 def show_budget(cell: Mapping[str, Any]) -> str:
     """What a cell's attack was allowed."""
     parts = [f"{_NORMS[cell['norm']]} epsilon {show_number(cell['eps'])}"] if "image" in cell["edits"] else []
-    if words := cell["words"]:
-        parts.append(f"{words} of words" if words.endswith("%") else f"{words} word" + "s" * (words != "1"))
-    return " and ".join(parts)
+    return " and ".join(parts + ([show_words(cell["words"])] if cell["words"] else []))
+
+
+def show_words(words: str) -> str:
+    return f"{words} of words" if words.endswith("%") else f"{words} word" + "s" * (words != "1")
 
 
 def show_outcome(cell: Mapping[str, Any]) -> str:

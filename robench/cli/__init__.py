@@ -2,17 +2,23 @@
 
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
 from contextlib import suppress
 
+from robench.cli import reports
 from robench.cli.commands import app
 from robench.errors import CellError, UsageError, describe, full_disk
+
+app.add_typer(reports.app)
 
 
 def main() -> None:
     before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # on Windows, a pipe or a file would get a code page with no ε
     atexit.register(gc.freeze)  # or Python would spend a second on taking torch apart
     try:
         app(prog_name="robench")

@@ -11,7 +11,6 @@ import typer
 from typer import Argument, Option
 
 from robench.errors import UsageError, suggest
-from robench.files import write_atomically
 from robench.plugins import KINDS, Registry
 
 app = typer.Typer(
@@ -206,23 +205,6 @@ def export(
 def _refuse_torchrun() -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise UsageError("Under torchrun, each process would repeat all of this work. Only `robench train` shares it.")
-
-
-@app.command()
-def report(
-    folders: Annotated[list[Path] | None, Argument(help="Folders written by `run`. Default: runs.")] = None,
-    format: Annotated[str, Option(help="markdown, latex or json.")] = "markdown",
-    out: Annotated[Path | None, Option(help="A file to write in place of standard output.")] = None,
-    texts: Annotated[bool, Option("--texts", help="List the texts that attacks edited, in place of scores.")] = False,
-) -> None:
-    """Print stored results as tables: defenses as rows, datasets as columns, and their mean."""
-    from robench import api
-
-    text = api.report(*folders or [], format=format, texts=texts)
-    if out:
-        write_atomically(out, text.encode())
-    else:
-        sys.stdout.write(text)
 
 
 @app.command()

@@ -1,49 +1,64 @@
-"""Leaderboards from stored results. Nothing here needs torch, or the plugins that made the results."""
+"""Tables from stored results. Nothing here needs torch, or the plugins that made the results."""
 
 import json
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from robench.errors import UsageError, suggest
-from robench.grid.store import Store, Summary
+from robench.tables import records
+from robench.tables.cells import Cell, public
 from robench.tables.details import diagnostics, edits, metrics, transfers
-from robench.tables.flags import AUDIT_FAILED
 from robench.tables.latex import latex
-from robench.tables.layout import lay_out, with_known_fingerprints
 from robench.tables.markdown import markdown
-from robench.tables.ranking import rankings, with_worst_cases
+from robench.tables.protocol import protocols
+from robench.tables.ranking import rankings
+from robench.tables.table import Prose, Table
+from robench.tables.view import View, arranged
 
-_KINDS = (lay_out, rankings, metrics, diagnostics, transfers)
+FORMATS = ("markdown", "latex", "html", "csv", "json")
+FLAT = ("csv", "json")
 _WRITERS = {"markdown": markdown, "latex": latex}
+_OVERVIEW = View()
 
 
-def read_cells(folders: Iterable[Path], texts: bool = False) -> list[dict[str, Any]]:
-    """The cells stored in these folders, oldest first. With `texts`, those that edited any, and their edits."""
-    stored = [(store, summary) for store in map(Store, dict.fromkeys(folders)) for summary in store.summaries()]
-    stored.sort(key=lambda each: each[1]["order"])
-    if not texts:
-        return [cell_of(*each) for each in stored]
-    if not (
-        edited := [cell_of(store, each) | {"texts": store.texts(each)} for store, each in stored if "texts" in each]
-    ):
-        raise UsageError("No attack in these results edited a text.")
-    return edited
+def render(cells: Sequence[Cell], format: str, view: View = _OVERVIEW, texts: bool = False) -> str:
+    if format in FLAT:
+        return write_records(_records(cells, format, view, texts), format)
+    return write(map(edits, arranged(cells, view)) if texts else tables(cells, view), format)
 
 
-def cell_of(store: Store, summary: Summary) -> dict[str, Any]:
-    """A cell with its audit's verdict, and the per-sample `shares` that a worst case needs."""
-    cell, audit = summary["cell"], store.audit(summary) if summary["cell"]["status"] == "done" else None
-    has_failed = bool(audit and any(check["answer"] == "fail" for check in audit["checks"]))
-    found = {"flags": cell["flags"] + [AUDIT_FAILED] * has_failed, "audit": audit and audit["verdict"]}
-    return cell | found | {"shares": summary.get("shares")}
+def tables(cells: Sequence[Cell], view: View = _OVERVIEW) -> list[Table | Prose]:
+    cells = arranged(cells, view)
+    if view.table == "protocol":
+        return list(protocols(cells))
+    found: list[Table | Prose] = [layout.table() for layout in view.layouts(cells)]
+    if view.is_overview:
+        found += [*rankings(cells, view.intervals), *metrics(cells), *diagnostics(cells), *transfers(cells)]
+    return found
 
 
-def render(cells: list[dict[str, Any]], format: str, texts: bool = False) -> str:
-    if format == "json":
-        return json.dumps(with_worst_cases(cells), indent=2) + "\n"
-    if format not in _WRITERS:
-        raise UsageError(f"Unknown format '{format}'. {suggest(format, [*_WRITERS, 'json'])}")
-    cells = with_known_fingerprints(cells)
-    tables = map(edits, cells) if texts else [table for kind in _KINDS for table in kind(cells)]
-    return "\n".join(map(_WRITERS[format], tables))
+def check_format(format: str, known: Iterable[str] = FORMATS) -> None:
+    if format not in known:
+        raise UsageError(f"Unknown format '{format}'. {suggest(format, known)}")
+
+
+def write(parts: Iterable[Table | Prose], format: str) -> str:
+    return "\n".join(map(_WRITERS[format], parts))
+
+
+def write_records(found: Sequence[records.Record], format: str) -> str:
+    return records.as_csv(found) if format == "csv" else json.dumps(found, indent=2) + "\n"
+
+
+def _records(cells: Sequence[Cell], format: str, view: View, texts: bool) -> list[records.Record]:
+    if view.table == "protocol":
+        return [vars(each) for each in tables(cells, view)]
+    if not view.is_overview:
+        return [record for layout in view.layouts(arranged(cells, view)) for record in records.of_layout(layout)]
+    chosen = public(view.select(cells))
+    if format == "csv" and texts:
+        return [
+            cell["labels"] | {"words": cell["words"], "seed": cell["seed"]} | text
+            for cell in chosen
+            for text in cell["texts"]
+        ]
+    return chosen if format == "json" else list(map(records.of_cell, chosen))

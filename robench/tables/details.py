@@ -1,22 +1,12 @@
 """The tables beside the leaderboards: all metrics, diagnostics, transfer between models, and the edited texts."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from robench.tables.flags import explain, mark
-from robench.tables.layout import (
-    MISSING,
-    Cell,
-    Key,
-    Table,
-    column_key,
-    conditions,
-    distinct_names,
-    entry,
-    key_of,
-    row_key,
-)
+from robench.tables import notes
+from robench.tables.cells import Cell, grouped
+from robench.tables.dimensions import by, code_of
+from robench.tables.table import MISSING, Styled, Table, percent
 from robench.units import show_budget
 
 _LEGEND = (
@@ -48,50 +38,41 @@ def _by_attack(
     cells: Iterable[Cell], what: str, header: list[str], lines: Callable[[Cell], Iterator[list[str]]], legend: str
 ) -> Iterator[Table]:
     """A table for each model, dataset and seed, with some lines for each defense, attack and budget."""
-    groups: dict[tuple[object, ...], dict[object, Cell]] = defaultdict(dict)
-    for cell in cells:
-        place = row_key(cell), key_of(cell, "attack"), conditions(cell)
-        groups[key_of(cell, "model"), column_key(cell), cell["seed"]][place] = cell
-    for places in groups.values():
-        group = list(places.values())
-        defenses, attacks = (
-            distinct_names(map(row_key, group)),
-            distinct_names(key_of(each, "attack") for each in group),
-        )
+    for (model, dataset, seed, _), group in by(cells, "model", "dataset", "seed", "metric").items():
         rows = [
-            [defenses[row_key(cell)] + mark(cell), attacks[key_of(cell, "attack")], show_budget(cell), *line]
+            [_marked(cell["at"]["defense"], cell), cell["at"]["attack"], show_budget(cell), *line]
             for cell in group
             for line in lines(cell)
         ]
-        first = group[0]
-        title = f"{what} of {first['labels']['model']} on {column_key(first)[0]}, seed {first['seed']}"
-        yield Table(title, ["Defense", "Attack", "Budget", *header], rows, [legend, *_shared_notes(group)], names=4)
+        title, own = f"{what} of {model} on {dataset}, seed {seed}", [legend, *_shared_notes(group)]
+        yield Table(title, ["Defense", "Attack", "Budget", *header], rows, own, names=4)
 
 
 def transfers(cells: Iterable[Cell]) -> Iterator[Table]:
     """For each attack that ran on a surrogate: the attacked model as rows, and the judged one as columns."""
-    groups = defaultdict(list)
-    for cell in cells:
-        groups[cell["attack"], cell["fingerprints"]["attack"], column_key(cell), conditions(cell)].append(cell)
-    for group in groups.values():
-        if not any(cell["surrogate"] for cell in group):
-            continue
-        places = {(cell["surrogate"] or "the target itself", _target_key(cell)): cell for cell in group}
-        targets, sources = distinct_names(target for _, target in places), dict.fromkeys(source for source, _ in places)
-        rows = [[source, *(entry(places.get((source, target))) for target in targets)] for source in sources]
-        first = group[0]
-        options = [part for part in first["labels"]["attack"].partition(":")[2].split(",") if part]
-        kept = ",".join(part for part in options if not part.startswith("surrogate="))
-        title = (
-            f"Transfer of {first['attack']}{':' * bool(kept)}{kept} on {column_key(first)[0]}: clean / robust "
-            f"{first['metric']} (%), {show_budget(first)}, seed {first['seed']}"
-        )
-        yield Table(title, ["Attack made on", *targets.values()], rows, _shared_notes(group))
+    for alike in by(cells, "dataset", "metric", "budget", "seed").values():
+        for group in grouped(alike, lambda cell: (cell["attack"], cell["fingerprints"]["attack"])).values():
+            if any(cell["surrogate"] for cell in group):
+                yield _transfer(group)
+
+
+def _transfer(cells: Sequence[Cell]) -> Table:
+    places = {(cell["surrogate"] or "the target itself", _target(cell)): cell for cell in cells}
+    sources, targets = (dict.fromkeys(side) for side in zip(*places, strict=True))
+    rows = [[source, *(_entry(places.get((source, target))) for target in targets)] for source in sources]
+    first = cells[0]
+    options = [part for part in first["labels"]["attack"].partition(":")[2].split(",") if part]
+    kept = ",".join(part for part in options if not part.startswith("surrogate="))
+    title = (
+        f"Transfer of {first['attack']}{':' * bool(kept)}{kept}{code_of(first, 'attack')} on {first['at']['dataset']}: "
+        f"clean / robust {first['metric']} (%), {show_budget(first)}, seed {first['seed']}"
+    )
+    return Table(title, ["Attack made on", *targets], rows, _shared_notes(cells))
 
 
 def edits(cell: Cell) -> Table:
     labels = cell["labels"]
-    title = f"Texts of {labels['dataset']} edited by {labels['attack']} on {_target_key(cell)[0]}, {show_budget(cell)}"
+    title = f"Texts of {labels['dataset']} edited by {labels['attack']} on {_target(cell)}, {show_budget(cell)}"
     rows = [
         [
             text["id"],
@@ -103,7 +84,7 @@ def edits(cell: Cell) -> Table:
     ]
     note = f"The score is the whole sample's clean / robust {cell['metric']} (%)."
     return Table(
-        title + mark(cell), ["Sample", "Clean", "Attacked", "Score"], rows, [note, *_shared_notes([cell])], names=3
+        _marked(title, cell), ["Sample", "Clean", "Attacked", "Score"], rows, [note, *_shared_notes([cell])], names=3
     )
 
 
@@ -116,7 +97,7 @@ def _metric_lines(cell: Cell) -> Iterator[list[str]]:
         named["the same from the question only"] = {"clean": cell["metrics"]["question_only"]}
     for name, figures in named.items():
         values = (figures.get(kind) for kind in ("clean", "robust", "drop", "success_rate"))
-        yield [name, *(MISSING if value is None else f"{100 * value:.1f}" for value in values)]
+        yield [name, *(MISSING if value is None else percent(value) for value in values)]
 
 
 def _diagnostic_lines(cell: Cell) -> Iterator[list[str]]:
@@ -126,10 +107,20 @@ def _diagnostic_lines(cell: Cell) -> Iterator[list[str]]:
         yield [name, *(MISSING if value is None else f"{value:.3g}" for value in values)]
 
 
-def _shared_notes(cells: list[Cell]) -> list[str]:
-    flags = [note for cell in cells for note in explain(cell["flags"], cell["labels"]["defense"])]
-    return list(dict.fromkeys([*flags, *(note for cell in cells for note in cell["notes"])]))
+def _shared_notes(cells: Sequence[Cell]) -> list[str]:
+    return [*notes.flags(cells), *notes.caveats(cells)]
 
 
-def _target_key(cell: Cell) -> Key:
-    return f"{cell['labels']['model']}, {cell['labels']['defense']}", cell["fingerprints"]["defense"]
+def _target(cell: Cell) -> str:
+    return f"{cell['at']['model']}, {cell['at']['defense']}"
+
+
+def _entry(cell: Cell | None) -> str:
+    if cell is None or cell["status"] != "done":
+        return cell["status"] if cell else MISSING
+    pair = _marked(f"{percent(cell['clean'])} / {percent(cell['robust'])}", cell)
+    return Styled(pair, *[notes.TRAINED_ON] * notes.was_trained_on(cell), value=cell["robust"])
+
+
+def _marked(text: str, cell: Cell) -> str:
+    return Styled(text, *[notes.FLAGGED] * bool(cell["flags"]))

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from robench.tables.layout import MISSING, Table
 from robench.tables.markdown import markdown
+from robench.tables.table import MISSING, Table
 
 _CAVEAT = (
     "No sign of masking is no proof of robustness. An attack that is designed for the defense may still do better."

@@ -1,8 +1,5 @@
 """What each flag means, as tables explain it."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
-
 AUDIT_FAILED = "audit-failed"
 MEANINGS = {
     "zero-gradient": "the attack was given an all-zero gradient, so the robust figure may be too high",
@@ -20,11 +17,5 @@ MEANINGS = {
     "trained-on-test": "the defense was trained on images that it is evaluated on",
     "numeric-classes": "the class folders are named by numbers, and those went into the prompts",
 }
-
-
-def mark(cell: Mapping[str, Any]) -> str:
-    return " (!)" * bool(cell["flags"])
-
-
-def explain(flags: Iterable[str], subject: str) -> list[str]:
-    return [f"(!) {subject}: {MEANINGS.get(flag, flag)}." for flag in flags]
+OF_CLEAN = {"blind", "other-defense", "trained-on-test", "numeric-classes"}
+"""Those that cast doubt on the clean figure too."""

@@ -1,208 +1,237 @@
-"""Arrange cells as tables of plain text: defenses as rows, datasets as columns, and their mean."""
+"""A pivot as a table: its figures with their intervals and marks, its title, and its legend."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Any
+from functools import cached_property
+from typing import Literal
 
-from robench.tables.flags import explain
-from robench.units import show_budget, show_number
+from robench.tables import notes
+from robench.tables.cells import CLEAN, WORST, grouped, origin
+from robench.tables.dimensions import by, values
+from robench.tables.pivot import MEAN, Label, Pivot, Spot, Standing
+from robench.tables.scores import Difference, Score, difference
+from robench.tables.table import MISSING, Piece, Styled, Table, percent
+from robench.units import show_budget
 
-Cell = dict[str, Any]
-Key = tuple[str, str | None]
-"""A row's or column's label, and the fingerprint of what stands behind it."""
-
-MISSING = "-"
+Intervals = Literal["auto", "each", "widest"]
+_UNCLEAR: Piece = ("mark", "†")
+_NO_GAIN: Piece = ("mark", "‡")
+_MOST_COLUMNS_WITH_INTERVALS = 6
 _UNAWARE = (
     "Unaware is the robust figure when the attack is made on the model without the defense, as some papers report. "
     "It is no worst case."
 )
-_WRITTEN = {
-    "captioning": "CIDEr-D times 100, of greedy captions, with word frequencies from the whole dataset.",
-    "generative-vqa": "the model's own greedy answers.",
-}
-_TRAINED_ON = "(t) The defense was trained on this dataset, so these figures are not zero-shot."
 
 
 @dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    notes: list[str]
-    names: int = 1
-    """How many columns, from the left, hold text and not figures."""
+class Layout:
+    pivot: Pivot
+    baseline: str | None = None
+    intervals: Intervals = "auto"
+    sort: bool = False
+    is_overview: bool = False
+    """Its notes also say how each figure came about, which a paper leaves to the protocol."""
 
+    def table(self) -> Table:
+        pivot = self.pivot
+        header = [heading(name) for name in pivot.down]
+        header += [text for column in pivot.columns for text in self._beside(self._column(column), "unaware")]
+        body = [[*self._names(pivot.down, row), *self._figures(row)] for row in self.rows]
+        own = [
+            *[_UNAWARE] * self._has_unaware,
+            *self._legend(),
+            *self._doubts(),
+            *notes.of_pivot(pivot, self.is_overview),
+        ]
+        has_blocks = len(pivot.down) > 1 and not pivot.down[0].startswith("defense.")
+        return Table(title(pivot), header, body, own, len(pivot.down), self._footer(), has_blocks)
 
-def lay_out(cells: Iterable[Cell]) -> list[Table]:
-    """One table for each model, task, attack, budget and seed. Of two cells for one place, the later one stands."""
-    groups = defaultdict(list)
-    for cell in cells:
-        groups[key_of(cell, "model"), key_of(cell, "attack"), conditions(cell)].append(cell)
-    models, attacks = distinct_names(key[0] for key in groups), distinct_names(key[1] for key in groups)
-    tables = []
-    for (model, attack, _), group in groups.items():
-        first = group[0]
-        title = (
-            f"Clean / robust {first['metric']} (%) of {models[model]} under {attacks[attack]}, {show_budget(first)}, "
-            f"seed {first['seed']}"
+    @cached_property
+    def rows(self) -> list[Label]:
+        if not self.sort:
+            return self.pivot.rows
+        fixed = [at for at, name in enumerate(self.pivot.down) if not name.startswith(("model", "defense"))]
+        blocks = grouped(self.pivot.rows, lambda row: tuple(row[at] for at in fixed)).values()
+        return [row for block in blocks for row in sorted(block, key=lambda row: -_or(self.merit(row), -1))]
+
+    def merit(self, row: Label) -> float | None:
+        """A row's lowest figure, or lowest mean. It has none unless all of those were measured."""
+        columns = [column for column in self.pivot.columns if MEAN in column] or self.pivot.columns
+        scores = [self.pivot.scores[row, column] for column in columns]
+        known = [score.value for score in scores if score.value is not None]
+        return round(min(known), 9) if len(known) == sum(score.status != "n/a" for score in scores) > 0 else None
+
+    @cached_property
+    def standings(self) -> dict[Spot, Standing]:
+        return self.pivot.standings(self.pivot.scores)
+
+    @cached_property
+    def gains(self) -> dict[Spot, Difference]:
+        pivot, found = self.pivot, {}
+        for spot, score in pivot.scores.items() if self.baseline else ():
+            other = pivot.scores.get(pivot.spot(pivot.at(spot) | {"defense": self.baseline or ""}))
+            if other and other is not score and score.status == other.status == "done":
+                found[spot] = difference(score, other)
+        return found
+
+    @cached_property
+    def _clean_standings(self) -> dict[Spot, Standing]:
+        cleans = {spot: score.clean for spot, score in self.pivot.scores.items()} if self.pivot.has_pairs else {}
+        return self.pivot.standings(cleans)
+
+    @cached_property
+    def _has_unaware(self) -> bool:
+        return self.pivot.has_pairs and any("unaware" in cell["metrics"] for cell in self.pivot.cells)
+
+    @cached_property
+    def _has_seeds(self) -> bool:
+        return any(score.deviation is not None for score in self.pivot.scores.values())
+
+    @cached_property
+    def _has_brackets(self) -> bool:
+        is_crowded = self._has_seeds or self.gains or len(self.pivot.columns) > _MOST_COLUMNS_WITH_INTERVALS
+        return self.intervals == "each" or (self.intervals == "auto" and not is_crowded)
+
+    def _beside(self, text: str, unaware: str) -> list[str]:
+        return [text, unaware] if self._has_unaware else [text]
+
+    def _names(self, dimensions: Label, label: Label) -> list[str]:
+        return [
+            self._defenses[value] if name == "defense" else value for name, value in zip(dimensions, label, strict=True)
+        ]
+
+    def _column(self, label: Label) -> str:
+        names = zip(self.pivot.across, self._names(self.pivot.across, label), strict=True)
+        # An option's value means nothing without its name.
+        parts = [
+            f"{heading(name)}={part}" if "." in name and part not in (CLEAN, WORST) else part for name, part in names
+        ]
+        first, *more = [part for part in dict.fromkeys(parts) if part]
+        return Styled(first, *(("sub", f", {part}") for part in more))
+
+    @cached_property
+    def _defenses(self) -> dict[str, str]:
+        """Each name with the marks of its origin."""
+        names: dict[str, str] = {}
+        for (name,), own in by(self.pivot.cells, "defense").items():
+            marks = [notes.ORIGIN_MARKS[kind] for kind in origin(own[0]) if not self.is_overview]
+            names[name] = Styled(name, *marks, *[notes.TRAINED_ON] * (name in self._never_zero_shot))
+        return names
+
+    @cached_property
+    def _never_zero_shot(self) -> set[str]:
+        """The defenses whose name takes the mark that all their figures would."""
+        if self.is_overview or "defense" not in self.pivot.axes:
+            return set()
+        done = by((cell for cell in self.pivot.cells if cell["status"] == "done"), "defense")
+        return {name for (name,), own in done.items() if all(map(notes.was_trained_on, own))}
+
+    def _figures(self, row: Label) -> Iterator[str]:
+        for column in self.pivot.columns:
+            unaware = self.pivot.scores[row, column].unaware
+            yield from self._beside(self._entry((row, column)), MISSING if unaware is None else percent(unaware))
+
+    def _entry(self, spot: Spot) -> str:
+        score, is_mean = self.pivot.scores[spot], self.pivot.at(spot).get("dataset") == MEAN
+        if score.value is None:
+            return MISSING if is_mean or score.status == "missing" else score.status
+        parts = [*_figure(score.clean, self._clean_standings.get(spot)), " / "] if self.pivot.has_pairs else []
+        parts += _figure(score, self.standings.get(spot))
+        parts += [_brackets(score)] * self._has_brackets
+        if gain := self.gains.get(spot):
+            parts += [("small", f" ({100 * gain.gap:+z.1f})"), *[_NO_GAIN] * (not gain.is_significant)]
+        parts += [notes.FLAGGED] * bool(score.flags)
+        if not is_mean and score.cells[0]["at"]["defense"] not in self._never_zero_shot:
+            parts += [notes.TRAINED_ON] * any(map(notes.was_trained_on, score.cells))
+        return Styled(*parts, value=score.value)
+
+    def _footer(self) -> list[list[str]]:
+        if self._has_brackets:
+            return []
+        widest = [_or_missing(self._reach(column)) for column in self.pivot.columns]
+        line = [text for each in widest for text in self._beside(each, "")]
+        return [["95% interval", *[""] * (len(self.pivot.down) - 1), *line]] * any(each != MISSING for each in widest)
+
+    def _reach(self, column: Label) -> float | None:
+        scores = (self.pivot.scores[row, column] for row in self.pivot.rows)
+        gaps = [abs(bound - _or(score.value, 0)) for score in scores for bound in score.interval or ()]
+        return max(gaps, default=None)
+
+    def _legend(self) -> Iterator[str]:
+        pivot, parts = self.pivot, list[str | Piece]()
+        figure, standings = "robust figure" if pivot.has_pairs else "figure", self.standings | self._clean_standings
+        if self._has_seeds:
+            parts.append("Mean ± standard deviation over seeds. ")
+        if not any(score.interval for score in pivot.scores.values()):
+            parts.append("These figures have no interval. " * any(each.value for each in pivot.scores.values()))
+        elif self._has_brackets:
+            parts.append(f"Brackets give the {figure}'s 95% interval. ")
+        else:
+            parts.append(f"No {figure}'s 95% interval reaches further from it than the last row says. ")
+        if self.gains:
+            parts.append(f"Parentheses give the gain over {self.baseline}. ")
+        if standings:
+            parts += [("best", "Best"), " and ", ("second", "second best"), " are marked"]
+            parts.append(" among unflagged figures. " if any(each.flags for each in pivot.scores.values()) else ". ")
+        if any(score.status == "missing" for score in pivot.scores.values()):
+            parts.append(f"A dash was not run{', and leaves no mean' * ('dataset' in pivot.axes)}. ")
+        if any(parts):
+            yield Styled(*parts[:-1], str(parts[-1]).rstrip())
+
+    def _doubts(self) -> Iterator[str]:
+        done = (cell for cell in self.pivot.cells if cell["status"] == "done")
+        how = "is not significant by a paired test at 5%" + " in every seed" * self._has_seeds
+        how += (
+            "." if all(cell.get("shares") and cell.get("clean_shares") for cell in done) else ", or cannot be tested."
         )
-        tables.append(tabulate(group, title, has_code=(models[model], attacks[attack]) != (model[0], attack[0])))
-    return tables
+        if not all(each.is_clear for each in (*self.standings.values(), *self._clean_standings.values())):
+            yield notes.note(_UNCLEAR, f"The lead over the next best {how}")
+        if not all(gain.is_significant for gain in self.gains.values()):
+            yield notes.note(_NO_GAIN, f"The gain or loss {how}")
 
 
-def with_known_fingerprints(cells: list[Cell]) -> list[Cell]:
-    """A cell that failed before its weights were loaded belongs in the table and the row of others of its name."""
-
-    def name(cell: Cell, kind: str) -> tuple[object, ...]:
-        return cell["labels"]["model"], *([cell["labels"]["defense"], cell["seed"]] if kind == "defense" else [])
-
-    kinds = ("model", "defense")
-    known = {name(cell, kind): code for cell in cells for kind in kinds if (code := cell["fingerprints"][kind])}
-    return [
-        cell
-        | {
-            "fingerprints": cell["fingerprints"]
-            | {k: cell["fingerprints"][k] or known.get(name(cell, k)) for k in kinds}
-        }
-        for cell in cells
+def title(pivot: Pivot, what: str | None = None) -> str:
+    first, axes = pivot.measured[0], pivot.axes
+    datasets, seeds = values(pivot.measured, "dataset"), values(pivot.measured, "seed")
+    count = len({cell["labels"]["dataset"] for cell in pivot.measured})
+    shown = {"model": "of", "defense": "with", "attack": "under"}
+    words = [what or ("Clean / robust" if pivot.has_pairs else "Clean and robust"), f"{first['metric']} (%)"]
+    words += [
+        f"{word} {first['at'][kind]}" for kind, word in shown.items() if kind not in axes and first["at"][kind] != WORST
     ]
+    if "dataset" not in axes and count == 1:
+        words.append(f"on {datasets[0] if len(datasets) == 1 else first['labels']['dataset']}")
+    parts = [" ".join(words), *[f"mean of {count} datasets"] * ("dataset" not in axes and count > 1)]
+    parts += [show_budget(first)] * ("budget" not in axes)
+    parts += [f"seed{'s' * (len(seeds) > 1)} {notes.listed(sorted(seeds, key=int))}"] * ("seed" not in axes)
+    return ", ".join(parts)
 
 
-def conditions(cell: Cell) -> tuple[object, ...]:
-    """What must be equal, besides the model and the attack, for two cells to be compared."""
-    return cell["metric"], show_budget(cell), cell["threat"], cell["seed"]
+def heading(dimension: str) -> str:
+    return dimension.partition(".")[2] or dimension.capitalize()
 
 
-def tabulate(cells: list[Cell], title: str, *, has_code: bool = False) -> Table:
-    """`has_code` says that a name in the title has a code in brackets."""
-    places = {(row_key(cell), column_key(cell)): cell for cell in cells}
-    rows, columns = distinct_names(row for row, _ in places), distinct_names(column for _, column in places)
-    has_unaware = any("unaware" in cell["metrics"] for cell in places.values())
-    body, notes = [], [_UNAWARE] * has_unaware
-    for row, name in rows.items():
-        line = [places.get((row, column)) for column in columns]
-        figures = [(entry(cell), _unaware([cell])) for cell in line] + [(_mean(line), _unaware(line))]
-        body.append([name, *(text for pair in figures for text in pair[: 1 + has_unaware])])
-        for cell, column in zip(line, columns.values(), strict=True):
-            notes += _cell_notes(cell, name, column) if cell else []
-
-    protocols = {columns[key]: _protocol(cell) for (_, key), cell in places.items()}
-    if len(set(protocols.values())) == 1:
-        notes += [f"{topic}: {text}" for topic, text in set(protocols.values())]
-    else:
-        notes += [f"{topic} for {name}: {text}" for name, (topic, text) in protocols.items()]
-    notes += [note for cell in places.values() for note in _attack_notes(cell)]
-    if has_code or any(label != name for (label, _), name in (*rows.items(), *columns.items())):
-        notes.append(
-            "A code in brackets tells apart entries of one name whose weights, code, images or prompts differ."
-        )
-    notes += [note for cell in places.values() for note in cell["notes"]]
-
-    header = [text for name in (*columns.values(), "Mean") for text in (name, "unaware")[: 1 + has_unaware]]
-    return Table(title, ["Defense", *header], body, list(dict.fromkeys(notes)))
+def with_interval(score: Score) -> str:
+    """A figure that competes with no other."""
+    if score.value is None:
+        return MISSING if score.status == "missing" else score.status
+    return Styled(percent(score.value), _brackets(score), *[notes.FLAGGED] * bool(score.flags), value=score.value)
 
 
-def key_of(cell: Cell, kind: str) -> Key:
-    return cell["labels"][kind], cell["fingerprints"][kind]
+def _brackets(score: Score) -> Piece:
+    return "small", f" [{', '.join(map(percent, score.interval))}]" if score.interval else ""
 
 
-def row_key(cell: Cell) -> Key:
-    return key_of(cell, "defense")
+def _figure(score: Score, standing: Standing | None) -> list[str | Piece]:
+    styles: Mapping[int | None, Literal["best", "second", "plain"]] = {1: "best", 2: "second", None: "plain"}
+    parts: list[str | Piece] = [(styles[standing.place if standing else None], percent(_or(score.value, 0)))]
+    parts += [_UNCLEAR] if standing and not standing.is_clear else []
+    return parts + ([("small", f" ± {percent(score.deviation)}")] if score.deviation is not None else [])
 
 
-def column_key(cell: Cell) -> Key:
-    return f"{cell['labels']['dataset']} (n={cell['n']})", cell["fingerprints"]["dataset"]
+def _or(value: float | None, default: float) -> float:
+    return default if value is None else value
 
 
-def distinct_names(keys: Iterable[Key]) -> dict[Key, str]:
-    distinct = list(dict.fromkeys(keys))
-    times = Counter(label for label, _ in distinct)
-    return {(label, code): f"{label} [{code[:4]}]" if code and times[label] > 1 else label for label, code in distinct}
-
-
-def entry(cell: Cell | None) -> str:
-    if cell is None:
-        return MISSING
-    if cell["status"] != "done":
-        return cell["status"]
-    return _pair(cell["clean"], cell["robust"], bool(cell["flags"])) + " (t)" * _was_trained_on(cell)
-
-
-def _was_trained_on(cell: Cell) -> bool:
-    """By name: cifar10/train and cifar10 are one dataset. VQA's heads are always trained on it."""
-    if not cell["training"] or cell["task"] == "vqa":
-        return False
-    ours, theirs = (re.split("[/:]", name)[0] for name in (cell["dataset"], cell["training"]["dataset"]))
-    return ours == theirs
-
-
-def _mean(line: list[Cell | None]) -> str:
-    """A mean over only some of the datasets could not be compared with the other rows'."""
-    done = [cell for cell in line if cell and cell["status"] == "done"]
-    if len(done) < len(line):
-        return MISSING
-    clean, robust = (fmean(cell[name] for cell in done) for name in ("clean", "robust"))
-    return _pair(clean, robust, any(cell["flags"] for cell in done))
-
-
-def _unaware(line: list[Cell | None]) -> str:
-    scores = [cell["metrics"]["unaware"] for cell in line if cell and "unaware" in cell["metrics"]]
-    return f"{100 * fmean(scores):.1f}" if len(scores) == len(line) else MISSING
-
-
-def _pair(clean: float, robust: float, flagged: bool) -> str:
-    return f"{100 * clean:.1f} / {100 * robust:.1f}" + (" (!)" if flagged else "")
-
-
-def _cell_notes(cell: Cell, row: str, column: str) -> list[str]:
-    if cell["status"] != "done":
-        return [f"{row} on {column}: {cell['status']}. {cell['reason']}"]
-    notes = explain(cell["flags"], f"{row} on {column}")
-    notes += [_TRAINED_ON] * _was_trained_on(cell)
-    if training := cell["training"]:
-        notes.append(f"{row} {_training_note(training)}")
-    if (slowdown := cell["metrics"].get("slowdown")) not in (None, 1):
-        notes.append(f"{row} on {column} takes {slowdown:.1f}x the undefended model's time at inference.")
-    return notes
-
-
-def _training_note(training: dict[str, Any]) -> str:
-    how = "prompt-tuned" if training["options"].get("tune") == "vpt" else "fine-tuned"
-    note = f"on {training['dataset']} ({training['images']:,} images) for {training['steps']:,} steps"
-    note = f"had its own layers trained {note}" if training.get("attached") else f"was {how} {note}"
-    if training.get("attached") and not training["attacked"]:
-        note += " with no attack"
-    else:
-        note += f" at L-infinity epsilon {show_number(training['options']['eps'])}"
-    if seconds := training.get("seconds_per_epoch"):
-        time = f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.1f} min"
-        note += f", at {time} an epoch on {training['processes']} x {training['device']}"
-    if training.get("selected_step", training["steps"]) != training["steps"]:
-        note += f"; step {training['selected_step']:,} did best on held-out images and was kept"
-    return f"{note}."
-
-
-def _protocol(cell: Cell) -> tuple[str, str]:
-    if gallery := cell["gallery"]:
-        others = "the other samples clean" if gallery["state"] == "clean" else "all evaluated samples attacked at once"
-        return "Gallery", f"{gallery['images']:,} images and {gallery['captions']:,} captions, with {others}."
-    if cell["task"] in _WRITTEN:
-        return "Scoring", _WRITTEN[cell["task"]]
-    if cell["task"] == "multi-label":
-        return "Prompts", " against ".join(cell["templates"])
-    if not cell["templates"]:
-        return "Answers", "from each defended model's own head, trained on the training questions."
-    first, *more = cell["templates"]
-    return "Prompt", f"{first} (and {len(more)} more, averaged)" if more else first
-
-
-def _attack_notes(cell: Cell) -> list[str]:
-    notes = [f"The attack may change {cell['threat']}."] if cell["words"] else []
-    if models := cell["language_models"]:
-        notes.append(f"Language models: {', '.join(dict.fromkeys(models.values()))}.")
-    if cell["surrogate"]:
-        notes.append(f"The attack saw only {cell['surrogate']}, undefended, so these figures are no worst case.")
-    return notes
+def _or_missing(reach: float | None) -> str:
+    return MISSING if reach is None else Styled(("small", f"±{percent(reach)}"))

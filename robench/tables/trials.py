@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from robench.tables.layout import Table
 from robench.tables.markdown import markdown
+from robench.tables.table import Table
 
 
 def trials_table(trials: Sequence[Mapping[Any, Any]]) -> str:

@@ -1,0 +1,102 @@
+"""A leaderboard's entries: for each model and defense, one JSON file of its cells, small enough to review."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from math import isclose
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from robench.errors import UsageError, describe
+from robench.files import digest
+from robench.tables.cells import Cell, public
+from robench.tables.dimensions import located
+
+FORMAT = 1
+_SCORES = {"shares": "robust", "clean_shares": "clean"}
+_LEFT_OUT = {"exhibits", "at", "code"}
+
+
+def entry_name(cell: Cell) -> str:
+    """It is safe as a file's name on any system, and no two entries share it."""
+    labels = [cell["labels"][kind] for kind in ("model", "defense")]
+    name = "--".join(re.sub(r"[^a-z0-9]+", "-", label.lower()).strip("-")[:60] for label in labels)
+    is_lossless = all(re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", label) and len(label) <= 60 for label in labels)
+    return f"{name}{'' if is_lossless else '-' + digest(labels)[:6]}.json"
+
+
+def entry_text(cells: Sequence[Cell]) -> str:
+    """What all its cells share stands once, and each field is on a line of its own, so that a diff reads well."""
+    stored = [
+        {
+            name: _packed(value) if name in _SCORES else _without_paths(value)
+            for name, value in cell.items()
+            if name not in _LEFT_OUT
+        }
+        for cell in cells
+    ]
+    shared = {name: value for name, value in stored[0].items() if all(each.get(name, ...) == value for each in stored)}
+    blocks = [_block({name: value for name, value in each.items() if name not in shared}, "  ") for each in stored]
+    return f'{{\n "format": {FORMAT},\n "shared": {_block(shared, " ")},\n "cells": [{", ".join(blocks)}]\n}}\n'
+
+
+def read_entry(file: Path) -> list[Cell]:
+    try:
+        entry = json.loads(file.read_bytes())
+        if entry["format"] > FORMAT:
+            raise UsageError(f"{file} was written by a newer robench. Upgrade to read it.")
+        cells = [entry["shared"] | cell for cell in entry["cells"]]
+        cells = [cell | {name: _unpacked(cell[name]) for name in _SCORES} for cell in cells]
+        problem = next((each for cell in cells for each in _problems(cell)), None if cells else "It has no cells.")
+        public(located(cells))  # which reads every field
+    except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
+        raise UsageError(
+            f"{file} is not a leaderboard's entry as `robench board add` writes it. {describe(error)}"
+        ) from None
+    if problem:
+        raise UsageError(f"{file} was edited. {problem} Add its results again.")
+    return cells
+
+
+def across_releases(cell: Cell) -> Cell:
+    """Entries come from many releases, so the same weights are one model, and the same options one attack."""
+    prints = cell["fingerprints"]
+    same = {"model": cell["model_weights"] or prints["model"], "attack": digest(cell["attack_options"])}
+    return cell | {"fingerprints": prints | same, "code": {kind: prints[kind] for kind in same}}
+
+
+def _problems(cell: Cell) -> Iterator[str]:
+    where = f"Under {cell['labels']['attack']} on {cell['labels']['dataset']},"
+    if cell["status"] != "done":
+        return
+    if not 0 <= cell["robust"] <= cell["clean"] + 1e-9:
+        yield f"{where} the robust figure is not between 0 and the clean one."
+    for name, figure in _SCORES.items():
+        scores = cell[name]
+        if scores and (len(scores) != cell["n"] or not isclose(fmean(scores), cell[figure], abs_tol=1e-9)):
+            yield f"{where} the {figure} figure is not the mean of its {cell['n']} samples."
+
+
+def _block(fields: dict[str, Any], indent: str) -> str:
+    lines = [f"{indent} {json.dumps(name)}: {json.dumps(value, allow_nan=False)}" for name, value in fields.items()]
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
+def _packed(scores: list[float] | None) -> list[float] | str | None:
+    return "".join(str(int(each)) for each in scores) if scores and set(scores) <= {0, 1} else scores
+
+
+def _unpacked(scores: list[float] | str | None) -> list[float] | None:
+    return list(map(float, scores)) if isinstance(scores, str) else scores
+
+
+def _without_paths(value: Any) -> Any:
+    """An entry is published, and where its files lay is nobody's business."""
+    if isinstance(value, dict):
+        return {name: _without_paths(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"(?<![\w/.%)\]-])(?<!\w\w/)(?:~?/|[A-Z]:\\)(?:[^/\\,=\n]+[/\\])+", "", value)
