@@ -7,7 +7,7 @@ from robench.errors import CellError, NotApplicable, UsageError
 from robench.plugins import Entry, hookimpl
 
 if TYPE_CHECKING:
-    from robench.api import audit, check_data, export, run, status, train, tune, verify
+    from robench.api import audit, check_data, check_plugin, export, run, status, train, tune, verify
     from robench.publish.api import compare, plot, report
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "UsageError",
     "audit",
     "check_data",
+    "check_plugin",
     "compare",
     "export",
     "hookimpl",

@@ -200,6 +200,18 @@ def check_data(dataset: Any = None, **settings: Any) -> list[dict[str, Any]]:
         return check_datasets(given)
 
 
+def check_plugin(*names: str, defense: Any = None, attack: Any = None, plugin: Any = None) -> list[dict[str, Any]]:
+    """Try defenses and attacks against the plugin contract. Returns each one's `verdict` and `checks`.
+
+    With no name, those are all that the `plugin` files offer, or else all that are installed beside robench.
+    """
+    files = read_settings(None, {"plugin": plugin}).plugin
+    with progress.display():
+        from robench.checks.contract import check_contracts
+
+        return check_contracts(list(names), defense, attack, files)
+
+
 def _revisit(folder: str | Path, flags: Mapping[str, Any]) -> tuple[Store, list[Path], dict[str, Any]]:
     """Paths are made absolute, since a cell is rebuilt in the folder of its run."""
     given, store = read_settings(None, flags), Store(Path(folder).expanduser().resolve())

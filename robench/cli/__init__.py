@@ -8,11 +8,12 @@ import signal
 import sys
 from contextlib import suppress
 
-from robench.cli import reports
+from robench.cli import authors, reports
 from robench.cli.commands import app
 from robench.errors import CellError, UsageError, describe, full_disk
 
 app.add_typer(reports.app)
+app.add_typer(authors.app, name="plugin")
 
 
 def main() -> None:

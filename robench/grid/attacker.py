@@ -33,6 +33,18 @@ class Attacked(NamedTuple):
     seconds: float
 
 
+def measure(
+    outcome: Outcome, samples: list[Sample], clean: Tensor, cell: Cell, target: Bench
+) -> tuple[list[float], list[list[dict[str, Any]]]]:
+    """The size of each perturbation and each text's edits, if all are legal."""
+    sizes = judge.measure(outcome.images, clean, cell.budget).tolist()
+    if "text" in cell.attack.edits:
+        return sizes, judge.measure_texts(outcome.texts, list(map(target.task.texts, samples)), cell.budget.words)
+    if outcome.texts is not None:
+        raise CellError('The attack returned texts. Mark it with @edits("text") or @edits("image", "text").')
+    return sizes, []
+
+
 class Attacker:
     """The attack queries `source`, and its result will be judged on `target`."""
 
@@ -77,22 +89,18 @@ class Attacker:
 
     def _attempt(self, fast: Embedder, samples: list[Sample], images: Tensor) -> Attacked:
         cell, watch = self.cell, judge.Watch()
-        objective, batch, seeds = self._brief(fast, samples, images, watch)
+        objective, batch, seeds = self.brief(fast, samples, images, watch)
         started, loading = time.perf_counter(), self.language.seconds
         with seeded(seeds.values[0], images.device), torch.enable_grad():
             result = cell.attack(objective, batch, cell.budget, seeds)
         outcome = result if isinstance(result, Outcome) else Outcome(result)
-        sizes, texts = judge.measure(outcome.images, images, cell.budget).tolist(), []
+        sizes, texts = measure(outcome, samples, images, cell, self.target)  # which waits for the device
         seconds = time.perf_counter() - started - (self.language.seconds - loading)
-        if "text" in cell.attack.edits:
-            texts = judge.measure_texts(outcome.texts, list(map(self.target.task.texts, samples)), cell.budget.words)
-        elif outcome.texts is not None:
-            raise CellError('The attack returned texts. Mark it with @edits("text") or @edits("image", "text").')
         return Attacked(
             outcome, sizes, texts, watch.flags(), self._path(fast if watch.used_fast_path else None), seconds
         )
 
-    def _brief(
+    def brief(
         self, fast: Embedder, samples: list[Sample], images: Tensor, watch: judge.Watch
     ) -> tuple[Any, Batch, Seeds]:
         """What an attack is given."""
@@ -124,7 +132,7 @@ class Attacker:
             samples, images = self.source.with_something_to_lose(spare)
             if not samples:
                 raise CellError(f"The model is wrong on all {count} samples that the attack was to be fitted on.")
-            objective, batch, seeds = self._brief(fast, samples, images, watch)
+            objective, batch, seeds = self.brief(fast, samples, images, watch)
             with seeded(seeds.values[0], images.device):
                 self._fits[key] = fit(objective, batch, seeds)
         return self._fits[key]

@@ -1,10 +1,10 @@
 """Samples that attacks broke: the image before and after, the perturbation, the edited text, and the verdicts."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import partial
-from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -21,26 +21,34 @@ from robench.tables.dimensions import by
 
 Exhibit = dict[str, Any]
 _ROWS, _LETTERS, _LINES = 6, 52, 2
+_RANKS = " The ranks are of the image's best caption, and then of the image for each of its captions."
 _CHANGED = {"clean": "#0072B2", "attacked": "#D55E00"}
 
 
 def galleries(cells: list[Cell]) -> Iterator[Plot]:
     """One for each model, defense and metric, in which its attacks and datasets take turns."""
     for scope, own in by((cell for cell in cells if cell.get("exhibits")), "model", "defense", "metric").items():
-        turns = zip_longest(*(_spread(group, turn) for turn, group in enumerate(by(own, "attack").values())))
-        rows = [row for row in chain.from_iterable(turns) if row][:_ROWS]
+        rows = _choose(own)
         caption = (
             f"Samples that attacks broke on {scope[0]} with {scope[1]}, from the first three of each cell. "
             "Perturbations are scaled to fill the range of the pixels."
         )
+        caption += _RANKS * (own[0]["task"] == "retrieval")
         yield Plot(caption, scope, len(own), partial(_draw, rows))
 
 
-def _spread(cells: Sequence[Cell], turn: int) -> Iterator[tuple[Cell, Exhibit]]:
-    """Each attack starts with another dataset and sample, so that the rows differ."""
-    cells = [*cells[turn % len(cells) :], *cells[: turn % len(cells)]]
-    for rank in range(max(len(cell["exhibits"]) for cell in cells)):
-        yield from ((cell, own[(rank + turn) % len(own)]) for cell in cells if rank < len(own := cell["exhibits"]))
+def _choose(cells: Sequence[Cell]) -> list[tuple[Cell, Exhibit]]:
+    """Each next row is of the attack, then the dataset, and then the sample, that was shown least."""
+    left, rows = [(cell, exhibit) for cell in cells for exhibit in cell["exhibits"]], list[tuple[Cell, Exhibit]]()
+    shown = Counter[object]()
+
+    def traits(row: tuple[Cell, Exhibit]) -> list[object]:
+        return [row[0]["at"]["attack"], row[0]["at"]["dataset"], row[1]["key"]]
+
+    while left and len(rows) < _ROWS:
+        rows.append(left.pop(min(range(len(left)), key=lambda at: [shown[each] for each in traits(left[at])])))
+        shown.update(traits(rows[-1]))
+    return rows
 
 
 def _draw(rows: Sequence[tuple[Cell, Exhibit]], figure: Figure) -> None:
@@ -50,9 +58,12 @@ def _draw(rows: Sequence[tuple[Cell, Exhibit]], figure: Figure) -> None:
         clean, attacked = (_image(exhibit, kind) for kind in ("clean", "attacked"))
         change = None if clean is None or attacked is None else attacked - clean
         scaled = 0.5 + change / (2 * np.abs(change).max()) if change is not None and change.any() else None
-        for axes, image in zip(pictures, (clean, scaled, clean if attacked is None else attacked), strict=True):
+        for axes, image in zip(pictures, (clean, scaled, attacked if "image" in cell["edits"] else clean), strict=True):
             if image is not None:
                 axes.imshow(image.clip(0, 1), interpolation="none")
+            else:
+                word = "not saved" if clean is None or (attacked is None and "image" in cell["edits"]) else "none"
+                axes.text(0.5, 0.5, word, ha="center", va="center", color="0.5", fontsize=6.5)
         _describe(words, cell, exhibit)
     for axes in grid.flat:
         axes.set_axis_off()

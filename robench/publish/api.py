@@ -81,7 +81,7 @@ def comparison(first: str, second: str, folders: Sequence[str | Path], format: s
 
 def plot(
     *folders: str | Path,
-    kind: str | Sequence[str] = (),
+    kind: str | Sequence[str] | None = None,
     out: str | Path = "plots",
     format: str | None = None,
     **options: Any,
@@ -89,7 +89,7 @@ def plot(
     """Draw the results in `folders` as pdf, svg or png, into the folder or file `out`. Returns each file's caption."""
     from robench.plots import save_plots
 
-    kinds = [part.strip() for each in ([kind] if isinstance(kind, str) else kind) for part in each.split(",")]
+    kinds = [part.strip() for each in ([kind] if isinstance(kind, str) else kind or ()) for part in each.split(",")]
     selection = Selection.of(options, "The plot")
     return save_plots(arranged(_read(_paths(folders)), selection), kinds, Path(out).expanduser(), format)
 

@@ -1,4 +1,4 @@
-"""What an audit, a verification or a check of data found, as markdown."""
+"""What an audit, a verification or a check of data or of a plugin found, as markdown."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,11 +14,19 @@ _CAVEAT = (
 def audit_tables(audits: Sequence[Mapping[str, Any]]) -> str:
     tables = []
     for audit in audits:
-        rows = [[check["check"], check["answer"], check["finding"]] for check in audit["checks"]]
         title = f"{audit['cell']}, on {audit['n']} samples: {audit['verdict']}"
         notes = [_CAVEAT] * (audit["verdict"] == "no sign of masking")
-        tables.append(markdown(Table(title, ["Check", "Answer", "Finding"], rows, notes, names=3)))
+        tables.append(_checks(title, audit, notes))
     return "\n".join(tables)
+
+
+def contract_tables(results: Sequence[Mapping[str, Any]]) -> str:
+    return "\n".join(_checks(f"The {each['kind']} {each['name']}: {each['verdict']}", each, []) for each in results)
+
+
+def _checks(title: str, result: Mapping[str, Any], notes: list[str]) -> str:
+    rows = [[check["check"], check["answer"], check["finding"]] for check in result["checks"]]
+    return markdown(Table(title, ["Check", "Answer", "Finding"], rows, notes, names=3))
 
 
 def verification_table(results: Sequence[Mapping[str, Any]]) -> str:

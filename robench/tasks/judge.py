@@ -29,6 +29,10 @@ class Watch:
         self._extremes: dict[str, tuple[Tensor, Tensor]] = {}
         self._mended: Tensor | bool = False
 
+    @property
+    def saw_gradients(self) -> bool:
+        return bool(self._extremes)
+
     def flags(self) -> list[str]:
         """Some zero gradients are a flag, as a hinge loss gives them too. Worse than that fails the cell."""
         for _, greatest in self._extremes.values():
