@@ -116,9 +116,9 @@ def test_a_noisy_defense_keeps_its_clean_accuracy_at_epsilon_zero(steps, plugin)
 def test_a_flag_follows_its_cell_into_every_table(format):
     attacks = ["co-attack", "co-attack:surrogate=demo-colour"]
     robench.run(suite="demo-retrieval", defense="noise", attack=attacks, n=3, plugin=fakes.__file__)
-    start = {"markdown": "\n**", "latex": r"\begin{table}"}[format]
+    start, mark = {"markdown": ("\n**", "(!)"), "latex": (r"\begin{table", r"\textsuperscript{!}")}[format]
     tables = f"\n{robench.report(format=format)}\n{robench.report(format=format, texts=True)}".split(start)[1:]
-    assert len(tables) == 7 and all("(!)" in table and "the defense is random" in table for table in tables)
+    assert len(tables) == 7 and all(table.count(mark) > 1 and "the defense is random" in table for table in tables)
 
 
 def test_slowdown_counts_what_a_defense_adds_at_inference(monkeypatch, plugin):

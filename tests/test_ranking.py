@@ -4,42 +4,43 @@ import json
 from pathlib import Path
 
 import pytest
+from made_up import FAILED, cell
 
 import robench
-from robench.tables.ranking import rankings, with_worst_cases
+from robench.tables.cells import public
+from robench.tables.dimensions import located
+from robench.tables.ranking import rankings
 
 
-def cell(defense, attack, shares, **changes):
-    (stored,) = json.loads(robench.report(Path(__file__).with_name("stored") / "format-1", format="json"))
-    stored["labels"] |= {"defense": defense, "attack": attack}
-    return stored | {"clean": 1, "robust": sum(shares) / len(shares), "shares": shares, "training": {}} | changes
+def attacked(defense, attack, shares, **changes):
+    return cell(defense, "x", attack, shares, **changes)
 
 
 def ranks(cells):
-    (table,) = rankings(cells)
-    return [row[:3] for row in table.rows]
+    (table,) = rankings(located(cells))
+    return [[*row[:2], row[2].partition(" [")[0].rstrip("†")] for row in table.rows]
 
 
 def test_the_worst_case_is_taken_for_each_sample_and_not_over_means():
     cells = [
-        cell("patchy", "a", [1, 1, 1, 0]),
-        cell("patchy", "b", [0, 0, 1, 1]),
-        cell("steady", "a", [1, 1, 0, 0]),
-        cell("steady", "b", [1, 1, 0, 0]),
+        attacked("patchy", "a", [1, 1, 1, 0]),
+        attacked("patchy", "b", [0, 0, 1, 1]),
+        attacked("steady", "a", [1, 1, 0, 0]),
+        attacked("steady", "b", [1, 1, 0, 0]),
     ]
-    assert [each["worst_case"] for each in with_worst_cases(cells)] == [0.25, 0.25, 0.5, 0.5]
+    assert [each["worst_case"] for each in public(cells)] == [0.25, 0.25, 0.5, 0.5]
     assert ranks(cells) == [["1", "steady", "100.0 / 50.0"], ["2", "patchy", "100.0 / 25.0"]]
 
 
 @pytest.mark.parametrize("change", [{"eps": 0.5}, {"norm": "l2"}, {"threat": "the text"}, {"seed": 1}])
 def test_threat_models_are_never_mixed(change):
-    cells = [cell("d", "a", [1, 0]), cell("d", "b", [0, 1], **change)]
-    assert [each["worst_case"] for each in with_worst_cases(cells)] == [0.5, 0.5] and not list(rankings(cells))
+    cells = [attacked("d", "a", [1, 0]), attacked("d", "b", [0, 1], **change)]
+    assert [each["worst_case"] for each in public(cells)] == [0.5, 0.5] and not list(rankings(located(cells)))
 
 
 def test_a_defense_that_escaped_an_attack_is_not_ranked():
-    cells = [cell(name, "a", [1, 1]) for name in ("skipped", "crashed", "tried")]
-    cells += [cell("crashed", "b", [0], status="failed", reason="Why."), cell("tried", "b", [0, 0])]
+    cells = [attacked(name, "a", [1, 1]) for name in ("skipped", "crashed", "tried")]
+    cells += [attacked("crashed", "b", [0, 0]) | FAILED, attacked("tried", "b", [0, 0])]
     assert ranks(cells) == [["1", "tried", "100.0 / 0.0"], ["-", "skipped", "incomplete"], ["-", "crashed", "failed"]]
 
 
@@ -50,3 +51,4 @@ def test_the_shares_of_a_run_give_its_figures(suite):
     assert all(sum(each["shares"]) / 50 == pytest.approx(each["cell"]["robust"]) for each in stored)
     expected = sum(map(min, *(each["shares"] for each in stored))) / 50
     assert list(cells.worst_case) == pytest.approx([expected] * 2) and expected <= cells.robust.min() + 1e-9
+    assert all(sum(each["clean_shares"]) / 50 == pytest.approx(each["cell"]["clean"]) for each in stored)

@@ -1,154 +1,283 @@
-"""Tables, from cells and from files stored by earlier releases."""
+"""What tables say, and what they refuse to."""
 
-import html
 import json
-import re
-import shutil
-import subprocess
 from pathlib import Path
+from statistics import stdev
 
 import pytest
-from markdown_it import MarkdownIt
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import SKIPPED, cell, failed, ones
 
 import robench
-from robench.checkpoints import load_checkpoint
-from robench.grid.store import Store
-from robench.tables import render
-from robench.tables.layout import lay_out
-
-STORED = Path(__file__).with_name("stored")
-AWKWARD = [r"a_b % & # $x$ {c} \d ^ ~ | <script>", "[1] *bold* _it_ `x` &amp; --y", "1. ε café 猫", "# two\nlines"]
+from robench.tables import render, tables
+from robench.tables.table import pieces_of
+from robench.tables.view import View
 
 
-def cell(defense, dataset, clean=0.5, robust=0.25, **changes):
-    (stored,) = json.loads(robench.report(STORED / "format-1", format="json"))
-    stored["labels"] |= {"defense": defense, "dataset": dataset}
-    return stored | {"clean": clean, "robust": robust, "n": 10, "training": {}} | changes
+def made(cells, **options):
+    return tables(cells, View.of(options))
+
+
+def one(cells, **options):
+    return made(cells, **options)[0]
+
+
+def figures(table):
+    """Its rows without small print or marks."""
+    return [
+        ["".join(piece for style, piece in pieces_of(text) if style not in ("small", "mark")) for text in row]
+        for row in table.rows
+    ]
+
+
+def styled(table, wanted):
+    return [
+        (row[0], piece) for row in table.rows for text in row for style, piece in pieces_of(text) if style == wanted
+    ]
 
 
 def test_defenses_are_rows_and_datasets_are_columns_with_their_mean():
     cells = [
-        cell("a", "x", 0.9, 0.1),
-        cell("a", "y", 0.6, 0.4, n=500),
-        cell("b", "x", 1, 0),
-        cell("b", "y", 0, 0, n=500),
+        cell("a", "x", robust=ones(1, 10), clean=ones(9, 10)),
+        cell("a", "y", robust=ones(200, 500), clean=ones(300, 500)),
+        cell("b", "x", robust=ones(0, 10)),
+        cell("b", "y", robust=ones(0, 500), clean=ones(0, 500)),
     ]
-    (table,) = lay_out(cells)
+    table = one(cells)
     assert table.header == ["Defense", "x (n=10)", "y (n=500)", "Mean"]
-    assert table.rows == [
+    assert figures(table) == [
         ["a", "90.0 / 10.0", "60.0 / 40.0", "75.0 / 25.0"],
         ["b", "100.0 / 0.0", "0.0 / 0.0", "50.0 / 0.0"],
     ]
+    assert table.rows[1][1] == "100.0† / 0.0 [0.0, 27.8]"
 
 
-def test_a_row_with_a_gap_has_no_mean():
-    failed, skipped = ({"status": status, "reason": "Why."} for status in ("failed", "n/a"))
-    cells = [cell(name, "x") for name in "abc"] + [cell("b", "y", **failed), cell("c", "y", **skipped)]
-    (table,) = lay_out(cells)
-    assert [row[2:] for row in table.rows] == [["-", "-"], ["failed", "-"], ["n/a", "-"]]
-    assert "b on y (n=10): failed. Why." in table.notes
+def test_missing_failed_and_inapplicable_are_told_apart_and_leave_no_mean():
+    cells = [cell(name) for name in "abcd"] + [failed("b", "y"), failed("c", "y", status=SKIPPED), cell("d", "y")]
+    table = one(cells)
+    assert [row[2:] for row in figures(table)][:3] == [["-", "-"], ["failed", "-"], ["n/a", "-"]]
+    assert "b on y (n=4): failed. Why." in table.notes and "c on y (n=4): n/a. Why." in table.notes
+    averaged = one(cells, table="attacks")
+    assert [row[2] for row in figures(averaged)] == ["incomplete", "failed", "incomplete", "25.0"]
+    assert "a under pgd20: incomplete. A mean would lack y (n=4)." in averaged.notes
 
 
-@pytest.mark.parametrize("change", [{"eps": 0.5}, {"norm": "l2"}, {"seed": 1}, {"model": "other"}, {"attack": "other"}])
-def test_protocols_are_never_mixed_in_a_table(change):
-    first = cell("a", "x")
-    second = cell("b", "x", **change, fingerprints=first["fingerprints"] | change)
-    assert len({table.title for table in lay_out([first, second])}) == 2
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.dictionaries(
+        st.tuples(st.sampled_from("ab"), st.sampled_from("xyz"), st.sampled_from("pq"), st.integers(0, 1)),
+        st.integers(-1, 4),
+        min_size=1,
+    ),
+    st.permutations(["defense", "attack", "dataset", "seed", "budget"]),
+    st.integers(1, 2),
+    st.integers(1, 3),
+)
+def test_a_figure_is_the_mean_of_every_dataset_and_seed_of_its_table_or_is_absent(grid, order, down, across):
+    cells = [
+        cell(*names, ones(count, 4), seed=seed) if count >= 0 else failed(*names, seed=seed)
+        for (*names, seed), count in grid.items()
+    ]
+    view = View.of({"rows": order[:down], "columns": order[down:][:across]})
+    records, seen = json.loads(render(cells, "json", view)), set()
+    for record in (each for each in records if each["attack"] in "pq"):
+        table = [each for each in records if each["table"] == record["table"]]
+        every = {name[0] for each in table for name in each["dataset"].split("; ")} - {"M"}
+        datasets = (
+            [record["dataset"][0]] if "dataset" in order[: down + across] and record["dataset"] != "Mean" else every
+        )
+        keys = [
+            (record["defense"], name, record["attack"], int(seed))
+            for name in datasets
+            for seed in record["seed"].split("; ")
+        ]
+        counts = [grid.get(key, -1) for key in keys]
+        assert record["value"] == (None if -1 in counts else pytest.approx(sum(counts) / 4 / len(counts)))
+        seen |= set(keys)
+    assert seen >= grid.keys() and made(cells, **view.model_dump())
+
+
+def test_an_attack_may_have_fewer_samples_but_a_rival_may_not():
+    cells = [cell(name, dataset, "pgd20", ones(4, 8)) for name in "ab" for dataset in "xy"]
+    cells += [cell("a", "x", "aa"), cell("a", "y", "aa"), cell("b", "x", "aa"), cell("b", "y", "aa")]
+    table = one(cells, table="attacks")
+    assert table.header == ["Defense", "Clean", "pgd20", "aa"] and figures(table)[1] == ["b", "100.0", "50.0", "25.0"]
+    assert "Datasets under aa: x (n=4) and y (n=4)." in table.notes
+    cells[-1] = cell("b", "y", "aa", ones(1, 2))
+    assert [row[3] for row in one(cells, table="attacks").rows] == ["incomplete"] * 2
+
+
+@pytest.mark.parametrize("table", ["overview", "attacks", "datasets"])
+@pytest.mark.parametrize("change", [{"eps": 0.5}, {"norm": "l2"}, {"seed": 1}, {"model": "other"}, {"metric": "AUC"}])
+def test_protocols_are_never_mixed_in_a_table(change, table):
+    assert len({each.title for each in made([cell("a"), cell("b", **change)], table=table)}) == 2
 
 
 def test_other_weights_or_images_under_one_name_are_told_apart():
     prints = [{"defense": "1111", "dataset": "3333"}, {"defense": "2222", "dataset": "4444"}]
-    (table,) = lay_out([cell("a", "x", fingerprints=each | {"model": "m", "attack": "a"}) for each in prints])
+    table = one([cell("a", fingerprints=each | {"model": "m", "attack": "a"}) for each in prints])
     assert [row[0] for row in table.rows] == ["a [1111]", "a [2222]"]
-    assert table.header[1:3] == ["x (n=10) [3333]", "x (n=10) [4444]"]
+    assert table.header[1:3] == ["x (n=4) [3333]", "x (n=4) [4444]"]
 
 
-def test_a_flag_follows_its_cell_into_the_table_and_the_mean():
-    (table,) = lay_out([cell("a", "x", flags=["zero-gradient"])])
-    assert table.rows == [["a", "50.0 / 25.0 (!)", "50.0 / 25.0 (!)"]]
-    assert "all-zero gradient" in table.notes[0]
+def seeded(defense, seed, count, **changes):
+    made = cell(defense, robust=ones(count, 100), seed=seed, **changes)
+    return made | {"fingerprints": made["fingerprints"] | {"defense": f"{seed}{defense}", "dataset": f"{seed}x"}}
 
 
-@pytest.mark.parametrize("format", ["markdown", "latex"])
-def test_demo_tables_say_that_they_are_the_demo(format):
-    assert "This is the demo" in robench.report(STORED / "format-1", format=format)
+def test_severity_has_the_gain_over_the_baseline_and_the_spread_over_seeds():
+    counts = {("none", 4): [10, 12, 17], ("none", 1): [50, 50, 50], ("d", 4): [40, 44, 45], ("d", 1): [49, 52, 52]}
+    cells = [
+        seeded(name, seed, count, eps=eps / 255)
+        for (name, eps), own in counts.items()
+        for seed, count in enumerate(own)
+    ]
+    (table,) = made(cells, table="severity")
+    assert table.title.endswith("seeds 0, 1 and 2") and table.header == ["Attack", "Budget", "none", "d"]
+    assert table.rows[1:] == [
+        ["pgd20", "ε=1/255", "50.0 ± 0.0", f"51.0† ± {stdev([49, 52, 52]):.1f} (+1.0)‡"],
+        ["pgd20", "ε=4/255", f"13.0 ± {stdev([10, 12, 17]):.1f}", f"43.0 ± {stdev([40, 44, 45]):.1f} (+30.0)"],
+    ]
+
+
+@pytest.mark.parametrize("change", [{"templates": ["a {}"]}, {"defense_options": {"lr": 1}}])
+def test_seeds_with_other_settings_are_not_averaged(change):
+    assert len(made([seeded("d", 0, 10), seeded("d", 1, 20, **change)], table="attacks")) == 2
+
+
+def test_seeds_are_averaged_only_with_those_that_ran_the_same_cells():
+    cells = [seeded(name, seed, 10) for name in "ab" for seed in range(3)][:-1]
+    assert [table.title.rpartition("255, ")[2] for table in made(cells, table="attacks")] == ["seeds 0 and 1", "seed 2"]
+
+
+def test_the_best_is_bold_the_second_underlined_and_a_lead_by_chance_marked():
+    counts = {"a": (50, 10), "b": (52, 30), "c": (20, 50)}
+    cells = [
+        cell(name, "x", attack, ones(count, 100))
+        for name in counts
+        for attack, count in zip("pq", counts[name], strict=True)
+    ]
+    table = one(cells, table="attacks")
+    assert table.header == ["Defense", "Clean", "p", "q", "Worst case"]
+    assert styled(table, "best") == [("b", "52.0"), ("b", "30.0"), ("c", "50.0")]
+    assert styled(table, "second") == [("a", "50.0"), ("b", "30.0"), ("c", "20.0")]
+    assert styled(table, "mark") == [("b", "†")] and table.rows[1][2].startswith("52.0†")
+
+
+def test_a_tie_is_bold_twice_and_a_lead_with_no_records_is_not_claimed():
+    assert len(styled(one([cell("a"), cell("b"), cell("c", robust=ones(0, 4))]), "best")) == 2
+    table = one([cell("a", robust=ones(90, 100), shares=None), cell("b", robust=ones(0, 100))])
+    assert styled(table, "mark") == [("a", "†")] and any("cannot be tested" in note for note in table.notes)
+
+
+def test_a_flagged_figure_is_never_the_best_and_its_footnote_names_the_check():
+    flagged = {"flags": ["audit-failed"], "failed_checks": ["budget curve"]}
+    cells = [cell("masked", "x", robust=ones(4, 4), **flagged), cell("masked", "y", robust=ones(4, 4))]
+    cells += [cell(name, dataset, robust=ones(count, 4)) for name, count in (("a", 2), ("b", 1)) for dataset in "xy"]
+    table = one(cells)
+    assert [text.endswith("(!)") for text in table.rows[0][1:]] == [True, False, True]
+    assert [name for name, _ in styled(table, "best")] == ["masked", "a", "a"]
+    assert any(note.startswith("(!) masked on x (n=4): the audit") and "budget curve" in note for note in table.notes)
+
+
+def test_an_ablation_has_a_column_for_each_option_that_varies():
+    cells = [cell("other")] + [
+        cell(f"m:beta={beta},kind={kind}", defense_options={"beta": beta, "kind": kind, "lr": 1}, robust=ones(beta, 10))
+        for beta, kind in ((10, "u"), (3, "u"), (3, "v"))
+    ]
+    (table,) = made(cells, table="ablation")
+    assert table.header == ["beta", "kind", "Clean", "pgd20"] and " with m on " in table.title
+    assert figures(table) == [["3", "u", "100.0", "30.0"], ["3", "v", "100.0", "30.0"], ["10", "u", "100.0", "100.0"]]
+    # An option that is in neither the rows nor the columns must not be averaged away.
+    split = made(cells[1:], rows="defense.beta", columns="attack")
+    assert [each.title.split(" with ")[1].split()[0] for each in split] == ["m:kind=u", "m:kind=v"]
+
+
+def test_attacks_on_images_and_on_text_stand_side_by_side_with_their_budgets():
+    text = {"edits": ["text"], "eps": 0.0, "words": "15%", "threat": "the captions"}
+    table = one([cell(attack="pgd20"), cell(attack="bert", **text)], table="attacks", eps="8/255")
+    assert table.header == ["Defense", "Clean", "pgd20, ε=8/255", "bert, 15% of words"]
+
+
+def test_selection_orders_renames_and_sorts():
+    cells = [cell(name, robust=ones(count, 4)) for name, count in (("a", 1), ("b:k=1,j=2", 2), ("b", 3), ("c", 0))]
+
+    def names(**options):
+        return [row[0] for row in one(cells, table="attacks", **options).rows]
+
+    assert names(defense="c,a") == ["c", "a"] and names(defense="b") == ["b", "b:k=1,j=2"]
+    assert names(defense="b:k=1,j=2", rename="b:k=1,j=2=Ours (k=1)") == ["Ours (k=1)"]
+    assert names(sort=True, rename={"a": "A"}) == ["b", "b:k=1,j=2", "A", "c"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"defense": "aa"}, "no defense 'aa'. Did you mean 'a'"),
+        ({"eps": "4/255"}, "no eps '4/255'"),
+        ({"table": "sevrity"}, "table cannot be"),
+        ({"rows": "datset"}, "Did you mean 'dataset'"),
+        ({"rows": "defense", "columns": "defense"}, "once"),
+        ({"table": "ablation"}, "several settings"),
+        ({"baseline": "nobody"}, "baseline must be"),
+        ({"rows": "attack", "columns": "dataset", "baseline": "a"}, "needs the defenses"),
+        ({"rename": "a=b"}, "taken"),
+        ({"rename": "a"}, "OLD=NEW"),
+        ({"colums": "attack"}, "Did you mean 'columns'"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(robench.UsageError, match=message):
+        made([cell("a"), cell("b")], **options)
+
+
+def test_a_row_says_whether_it_is_released_weights_or_a_reimplementation(tecoa):
+    from safetensors.torch import load_file, save_file
+
+    save_file(load_file(tecoa), "theirs.safetensors")  # with no recipe
+    loaded = "tecoa:checkpoint=theirs.safetensors"
+    cells = robench.run(defense=["none", "tecoa", loaded, f"ttc:steps=1,base={loaded}"], attack="pgd20:steps=1", n=2)
+    assert list(cells.origin) == [
+        [],
+        ["re-implementation"],
+        ["external-weights"],
+        ["external-weights", "re-implementation"],
+    ]
+    report = robench.report(table="attacks")
+    assert (
+        "| tecoa (r) (t) " in report
+        and "theirs.safetensors (w) " in report
+        and "tecoa after Mao et al., 2023" in report
+    )
+    assert f"robench did not train: {loaded}" in robench.report(table="protocol")
+
+
+def test_quoted_figures_stand_apart_with_their_source(cli):
+    robench.run(n=4)
+    Path("quoted.yaml").write_text(
+        "- {defense: theirs, source: 'Doe, Table 1', setting: ImageNet, figures: {AA: 99.5}}"
+    )
+    measured = cli("report", "--table", "attacks")[1]
+    before, _, after = cli("report", "--table", "attacks", "--quoted", "quoted.yaml")[1].partition(
+        "\n**Quoted from papers"
+    )
+    assert before == measured and "| theirs  | (1)    | 99.5 |" in after and "(1) Doe, Table 1. ImageNet." in after
+    assert cli("report", "--format", "csv", "--quoted", "quoted.yaml")[0] == 2
+    Path("quoted.yaml").write_text("- {defense: theirs, setting: ImageNet, figures: {AA: 99.5}}")
+    assert "item 1, source: Field required" in cli("report", "--quoted", "quoted.yaml")[2]
+
+
+def test_the_protocol_states_what_was_run():
+    robench.run(defense="none,tecoa", attack="pgd20:steps=3", eps="2/255,8/255", n=4)
+    text = robench.report(table="protocol")
+    for part in ("demo (n=4)", "steps 3", "epsilon 2/255 and 8/255", "for 169 steps", "Wilson", "No audit", "seed 0"):
+        assert part in text
 
 
 def test_report_joins_folders_and_writes_a_file(cli, folders):
     robench.run(n=4, out="first")
     robench.run(model="demo", dataset=folders(), out="second")
-    assert cli("report", "first", "second", "--format", "latex", "--out", "paper/table.tex")[:2] == (0, "")
-    assert r"Defense & demo (n=4) & clothes (n=12) & Mean \\" in Path("paper/table.tex").read_text()
-
-
-@pytest.mark.parametrize("name", AWKWARD)
-def test_names_stay_text_in_markdown(name):
-    text = render([cell(name, name, status="failed", reason=name)], "markdown")
-    page, flat = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text), " ".join(name.split())
-    shown = [html.unescape(found) for found in re.findall(r"<(?:td|th|li)\b[^>]*>([^<]*)</", page)]
-    assert shown[:7] == [
-        "Defense",
-        f"{flat} (n=10)",
-        "Mean",
-        flat,
-        "failed",
-        "-",
-        f"{flat} on {flat} (n=10): failed. {flat}",
-    ]
-
-
-@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
-def test_latex_compiles_and_names_stay_text():
-    cells = [cell(name, f"set{index}") for name in AWKWARD for index in range(15)]
-    Path("table.tex").write_text(render(cells, "latex"))
-    Path("paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{table}\end{document}"
-    )
-    log = subprocess.run(
-        ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"], capture_output=True, text=True
-    )
-    assert log.returncode == 0 and "Overfull" not in log.stdout, log.stdout
-    text = subprocess.run(["pdftotext", "-raw", "paper.pdf", "-"], capture_output=True, text=True).stdout
-    for piece in ("% & # $x$ {c}", "<script>", "[1] *bold*", "--y", "[U+732B]"):
-        assert piece.replace(" ", "") in text.replace(" ", "")
-
-
-def test_results_and_checkpoints_of_format_1_open(model):
-    store = Store(STORED / "format-1")
-    (summary,) = store.summaries()
-    identity = json.loads((store.root / summary["shards"][0]).read_text())["identity"]
-    ((_, shard),) = store.shards(store.folder(identity))
-    assert sum(record.robust for record in shard.records) / 10 == summary["cell"]["robust"] > 0
-
-    before = model.fingerprint()
-    assert load_checkpoint(store.root / "tecoa.safetensors", model) == summary["cell"]["training"]
-    assert model.fingerprint() != before
-    assert load_checkpoint(store.root / "fare-vpt.safetensors", model)["options"]["tune"] == "vpt"
-    assert model.tower.token_prompt.shape == (100, 48)
-
-
-def test_results_of_format_1_gain_the_fields_of_format_2_and_lose_none():
-    (file,) = (STORED / "format-1" / "cells").iterdir()
-    stored, (opened,) = json.loads(file.read_text())["cell"], json.loads(robench.report(file.parents[1], format="json"))
-    assert opened.keys() == set(robench.run(n=2).columns)
-    assert opened["metrics"].pop("drop") == stored["clean"] - stored["robust"]
-    assert opened.items() >= stored.items()
-
-
-def test_results_of_format_2_open():
-    store = Store(STORED / "format-2")
-    for summary in store.summaries():
-        identity = json.loads((store.root / summary["shards"][0]).read_text())["identity"]
-        ((_, shard),) = store.shards(store.folder(identity))
-        texts = {text["attacked"] for record in shard.records for text in record.texts if text["words"]}
-        assert texts == {text["attacked"] for text in store.texts(summary)} != set()
-    report = robench.report(store.root)
-    assert all(part in report for part in ("text-to-image recall at 10", "question only", "Transfer of sga"))
-
-
-def test_edited_texts_and_all_metrics_stay_text():
-    cells = json.loads(robench.report(STORED / "format-2", format="json", texts=True))
-    cells[0]["texts"][0] |= {"clean": "a | b <script>", "attacked": r"100% \end{table} 狗"}
-    assert r"| a \| b \<script\>" in render(cells, "markdown", texts=True)
-    assert r"100\% \textbackslash{}end\{table\} {[}U+72D7]" in render(cells, "latex", texts=True)
-    assert r"\begin{tabular}{llllcccc}" in render(cells, "latex")
+    assert cli("report", "first", "second", "--out", "paper/table.tex")[:2] == (0, "")
+    assert "Defense & demo & clothes & Mean" in (text := Path("paper/table.tex").read_text())
+    assert r"$n$} & {\scriptsize 4} & {\scriptsize 12} & " in text

@@ -4,6 +4,7 @@ import pytest
 
 import robench
 from robench.tables.details import transfers
+from robench.tables.dimensions import located
 
 SPY = """
 def it(objective, batch, budget, seeds):
@@ -45,7 +46,7 @@ def test_a_surrogate_may_have_another_input_size(plugin):
 def test_the_report_has_the_transfer_matrix():
     attacks = [f"sga:steps=2,surrogate={name}" for name in ("demo", "demo-colour")]
     cells = robench.run(model="demo,demo-colour", dataset="demo", attack=attacks, n=10).to_dict("records")
-    (table,) = transfers(cells)
+    (table,) = transfers(located(cells))
     assert table.title.startswith("Transfer of sga:steps=2 on demo (n=10)") and table.title in robench.report()
     assert table.header == ["Attack made on", "demo, none", "demo-colour, none"]
     assert [row[0] for row in table.rows] == ["demo", "demo-colour"]

@@ -73,7 +73,7 @@ def test_a_faulty_attack_fails_its_cell_and_no_other(body, reason, plugin, cli):
     assert reason in cell["reason"]
     assert before["status"] == after["status"] == "done"
     assert before["clean"] == after["clean"] > after["robust"]
-    assert "| none    |     failed |    - |" in cli("report")[1]
+    assert "| none    |     failed |\n" in cli("report")[1]
 
 
 def test_l2_overspending_is_measured_in_l2(plugin):

@@ -29,7 +29,7 @@ def _exhibit(evaluation: Evaluation, sample: Sample, record: Record, wants_image
     original = None
     if wants_images:
         image = evaluation.bench.load([sample])[0].float().cpu()
-        original = evaluation.store.add_examples(save({record.key: image.contiguous()}))
+        original = evaluation.store.add_examples(save({record.key: image.contiguous()}), "originals")
     edited = [text for text in record.texts if text["attacked"] != text["clean"]]
     unedited = [{"clean": text, "attacked": text} for text in sample.texts]
     return {

@@ -4,6 +4,7 @@ OUT/shards/IDENTITY/HASH.json   per-sample records; never changed, and named by 
 OUT/cells/KEY.json              the latest summary of each cell that was asked for
 OUT/texts/HASH.json             the texts that a cell's attack edited
 OUT/examples/HASH.safetensors   attacked images, by their records' keys
+OUT/originals/HASH.safetensors  the clean image of a sample that the gallery shows
 OUT/audits/KEY.json             the audit of a cell
 OUT/logs/KEY.txt                the traceback of a cell that crashed
 OUT/manifests/NAME.json         the record of a run: its settings, its inputs and its cells
@@ -19,7 +20,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from robench import progress
 from robench.errors import UsageError
@@ -138,8 +139,8 @@ class Store:
             return path_digest(path) == path.stem
         return False
 
-    def add_examples(self, data: bytes) -> str:
-        name = f"examples/{digest(data)}.safetensors"
+    def add_examples(self, data: bytes, folder: Literal["examples", "originals"] = "examples") -> str:
+        name = f"{folder}/{digest(data)}.safetensors"
         if not self.is_whole(name):  # cells share their clean images
             write_atomically(self.root / name, data)
         return name

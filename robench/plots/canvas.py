@@ -4,6 +4,7 @@ import io
 import textwrap
 from collections.abc import Callable, Sequence
 from itertools import cycle
+from math import ceil
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
@@ -77,14 +78,14 @@ def add_legend(figure: Figure, entries: dict[str, Artist]) -> None:
     """Above the axes, which keep their height."""
     longest = max(map(len, entries))
     columns = max(1, min(len(entries), int(figure.get_figwidth() / (0.062 * longest + 0.45))))
-    rows = -(-len(entries) // columns)
-    figure.set_figheight(figure.get_figheight() + 0.17 * rows)
+    rows = ceil(len(entries) / columns)
+    figure.set_size_inches(max(figure.get_figwidth(), 0.065 * longest + 0.5), figure.get_figheight() + 0.17 * rows)
     blank = [" "] * len(entries)
     legend = figure.legend(
         list(entries.values()),
         blank,
         loc="outside upper center",
-        ncols=-(-len(entries) // rows),
+        ncols=ceil(len(entries) / rows),
         columnspacing=1.2,
         handlelength=1.4,
         handletextpad=0.5,

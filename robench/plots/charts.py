@@ -1,5 +1,7 @@
 """The charts. A figure that is absent leaves a gap or a word, and is never drawn as zero."""
 
+import re
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import ceil, nan
@@ -22,7 +24,7 @@ from robench.units import show_words
 Pens = dict[str, Pen]
 _FLAGGED = "(!) Flagged: the figure may be too high."
 _INTERVALS = " Whiskers and bands are 95% intervals."
-_PANELS_ACROSS = 3
+_PANELS_ACROSS, _LETTERS = 3, 22
 
 
 def curves(cells: list[Cell]) -> Iterator[Plot]:
@@ -131,7 +133,9 @@ def _draw_bars(pivot: Pivot, pens: Pens, figure: Figure) -> None:
                 axes.text(at, 0, word, rotation=90, ha="center", va="bottom", fontsize=6)
     axes.set_xticks(range(len(pivot.columns)), list(map(_heading, pivot.columns)))
     axes.set(ylabel=_axis("", pivot), xlim=(-0.55, len(pivot.columns) - 0.45), ylim=(0, None))
-    axes.tick_params(axis="x", length=0, labelrotation=90 * _is_crowded(pivot.columns, figure.get_figwidth() - 0.6))
+    is_crowded = _is_crowded(pivot.columns, figure.get_figwidth() - 0.6)
+    figure.set_figheight(figure.get_figheight() + 0.062 * _longest(pivot.columns) * is_crowded)
+    axes.tick_params(axis="x", length=0, labelrotation=90 * is_crowded)
     axes.grid(axis="y")
     _finish(figure, pivot, {row: Patch(color=pens[row[0]].color) for row in pivot.rows}, [])
 
@@ -140,7 +144,7 @@ def _draw_heat_map(pivot: Pivot, pens: Pens, figure: Figure) -> None:
     names = 0.065 * max(len(row[0]) for row in pivot.rows) + 0.9
     grid = min(1.27 * WIDTH - min(names, 3), 0.8 * len(pivot.columns))
     is_crowded = _is_crowded(pivot.columns, grid)
-    tallest = 0.05 * max(len(part) for column in pivot.columns for part in _heading(column).split("\n"))
+    tallest = 0.08 * _longest(pivot.columns)
     figure.set_size_inches(names + grid, max(1.4, 0.26 * len(pivot.rows) + 0.5) + tallest * is_crowded)
     heights = [[_height(pivot.scores[row, column]) for column in pivot.columns] for row in pivot.rows]
     top = max(100, *(100 * (score.value or 0) for score in pivot.scores.values()))
@@ -204,16 +208,16 @@ def _axis(kind: str, pivot: Pivot) -> str:
 
 
 def _heading(column: Label, separator: str = "\n") -> str:
-    return (
-        separator.join(part for part in column if part)
-        .replace(" (n=", f"{separator}(n=")
-        .replace(", ", f",{separator}")
-    )
+    parts = (each for part in column for each in re.split(r" (?=\(n=)|(?<=,) ", part))
+    return separator.join(textwrap.fill(part, _LETTERS) for part in parts if part)
 
 
 def _is_crowded(columns: Sequence[Label], inches: float) -> bool:
-    longest = max(len(line) for column in columns for line in _heading(column).split("\n"))
-    return 0.062 * longest > inches / len(columns)
+    return 0.062 * _longest(columns) > inches / len(columns)
+
+
+def _longest(columns: Sequence[Label]) -> int:
+    return max(len(line) for column in columns for line in _heading(column).split("\n"))
 
 
 def _size(cell: Cell) -> tuple[float, str]:

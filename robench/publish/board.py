@@ -9,7 +9,7 @@ from robench.errors import UsageError
 from robench.files import write_atomically
 from robench.tables import tables, write
 from robench.tables.cells import Cell, grouped
-from robench.tables.entries import entry_name, entry_text, read_entry
+from robench.tables.entries import entry_name, entry_text, read_entry, without_paths
 from robench.tables.markdown import escape
 from robench.tables.quoted import quoted_table
 from robench.tables.sources import ENTRIES, entry_files, read_cells
@@ -72,14 +72,15 @@ class Board:
             raise UsageError(f"{self.folder} holds a run. Name the leaderboard first, and then the runs.")
         self._check_ours()
         entries = {file: read_entry(file) for file in entry_files(self.folder)}
-        new = grouped(cells, lambda cell: self.folder / ENTRIES / entry_name(cell))
+        named = grouped(cells, lambda cell: self.folder / ENTRIES / entry_name(cell))
+        new = {file: without_paths(own) for file, own in named.items()}
         for file, own in new.items():
             kept = {_place(cell): cell for cell in entries.get(file, [])}
             for cell in own:
                 if cell["status"] != "done" and kept.get(_place(cell), cell)["status"] == "done":
                     raise UsageError(f"{show_cell(cell)} has no figure, and would replace one. Run it again.")
             entries[file] = list((kept | {_place(cell): cell for cell in own}).values())
-        _check_comparable([cell for own in entries.values() for cell in own], cells)
+        _check_comparable([cell for file in sorted(entries, key=new.__contains__) for cell in entries[file]])
         texts = {file: entry_text(entries[file]) for file in new}
         changed = [file for file, text in texts.items() if _text(file) != text]
         for file in changed:
@@ -100,24 +101,21 @@ def _place(cell: Cell) -> tuple[object, ...]:
     return *cell["labels"].values(), cell["metric"], show_budget(cell), cell["threat"], cell["seed"]
 
 
-def _check_comparable(every: Sequence[Cell], new: Sequence[Cell]) -> None:
-    """Under one attack, all entries must have met the same samples."""
+def _check_comparable(cells: Sequence[Cell]) -> None:
+    """Under one attack, all entries must have met the same samples as the first."""
 
     def contest(cell: Cell) -> tuple[object, ...]:
         return cell["labels"]["dataset"], cell["labels"]["attack"], cell["metric"], show_budget(cell), cell["seed"]
 
-    rivals = grouped(every, contest)
-    for cell in new:
-        for other in rivals[contest(cell)]:
-            if other["n"] != cell["n"]:
-                raise UsageError(
-                    f"{show_cell(cell)} has n={cell['n']}, where the board has {other['n']}. Run it with that -n."
-                )
-            if other["fingerprints"]["dataset"] != cell["fingerprints"]["dataset"]:
+    for first, *others in grouped(cells, contest).values():
+        for cell in others:
+            if cell["n"] != first["n"]:
+                raise UsageError(f"{show_cell(cell)} has n={cell['n']}, where the board has {first['n']}. Use that -n.")
+            if cell["fingerprints"]["dataset"] != first["fingerprints"]["dataset"]:
                 raise UsageError(
                     f"{show_cell(cell)} met other images, class names or prompts than the board's entries."
                 )
 
 
 def _text(file: Path) -> str | None:
-    return file.read_text("utf-8", "replace") if file.exists() else None
+    return file.read_text("utf-8-sig", "replace") if file.exists() else None

@@ -29,11 +29,7 @@ def entry_name(cell: Cell) -> str:
 def entry_text(cells: Sequence[Cell]) -> str:
     """What all its cells share stands once, and each field is on a line of its own, so that a diff reads well."""
     stored = [
-        {
-            name: _packed(value) if name in _SCORES else _without_paths(value)
-            for name, value in cell.items()
-            if name not in _LEFT_OUT
-        }
+        {name: _packed(value) if name in _SCORES else value for name, value in cell.items() if name not in _LEFT_OUT}
         for cell in cells
     ]
     shared = {name: value for name, value in stored[0].items() if all(each.get(name, ...) == value for each in stored)}
@@ -91,12 +87,12 @@ def _unpacked(scores: list[float] | str | None) -> list[float] | None:
     return list(map(float, scores)) if isinstance(scores, str) else scores
 
 
-def _without_paths(value: Any) -> Any:
+def without_paths(value: Any) -> Any:
     """An entry is published, and where its files lay is nobody's business."""
     if isinstance(value, dict):
-        return {name: _without_paths(each) for name, each in value.items()}
+        return {name: without_paths(each) for name, each in value.items()}
     if isinstance(value, list):
-        return list(map(_without_paths, value))
+        return list(map(without_paths, value))
     if not isinstance(value, str):
         return value
     return re.sub(r"(?<![\w/.%)\]-])(?<!\w\w/)(?:~?/|[A-Z]:\\)(?:[^/\\,=\n]+[/\\])+", "", value)

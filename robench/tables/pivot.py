@@ -126,7 +126,7 @@ def pivots(cells: list[Cell], down: Sequence[str], across: Sequence[str], *, wor
         for part in parts:
             for own in [part] if "seed" in axes else _by_coverage(part, shape[0] + shape[1]):
                 pivot = Pivot(own, *shape)
-                yield pivot if pivot.has_pairs else Pivot(_with_derived(own, worst and "attack" in axes), *shape)
+                yield pivot if pivot.has_pairs else Pivot(_with_derived(pivot, worst and "attack" in axes), *shape)
 
 
 def _with_budget(dimensions: Sequence[str]) -> tuple[str, ...]:
@@ -139,14 +139,19 @@ def _by_coverage(cells: list[Cell], axes: Sequence[str]) -> list[list[Cell]]:
     return [[cell for run in alike for cell in run] for alike in runs.values()]
 
 
-def _with_derived(cells: list[Cell], worst: bool) -> list[Cell]:
-    derived = []
+def _with_derived(pivot: Pivot, worst: bool) -> list[Cell]:
+    cells, clean, derived = pivot.cells, clean_cells(pivot.cells), []
+    if any(
+        "budget" in axis and not any(name.startswith("attack") for name in axis) for axis in (pivot.down, pivot.across)
+    ):
+        # Where budgets cross the attacks, the clean figure stands under each.
+        clean = [each | {"at": each["at"] | {"budget": name}} for name in values(cells, "budget") for each in clean]
     for group in by(cells, "budget").values() if worst else ():
         tried = [cell for cell in group if cell["status"] != "n/a"]
         has_same_samples = len(by(tried, "dataset")) == len({cell["labels"]["dataset"] for cell in tried})
         if len(by(tried, "attack")) > 1 and has_same_samples:
             derived += worst_cells(tried)
-    return [*clean_cells(cells), *cells, *derived]
+    return [*clean, *cells, *derived]
 
 
 def _order(cells: list[Cell], dimension: str) -> dict[str, int]:

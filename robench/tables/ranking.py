@@ -20,8 +20,8 @@ def rankings(cells: Sequence[Cell], intervals: Intervals = "auto") -> Iterator[T
     ).values():
         own = [cell for run in alike for cell in run]
         attacks = values(own, "attack")
-        if len(attacks) > 1 or len(by(own, "defense")) > 1:
-            for pivot in pivots(worst_cells(own), ["defense"], ["dataset"]):
+        for pivot in pivots(worst_cells(own), ["defense"], ["dataset"]):
+            if len(attacks) > 1 or len(pivot.rows) > 1:
                 yield _ranking(Layout(pivot, intervals=intervals, sort=True, is_overview=True), attacks)
 
 
