@@ -74,7 +74,8 @@ def large() -> None:
     attacks = " ".join(f"--attack pgd20:steps={steps}" for steps in range(1, 6))
     grid = f"run --defense none,tecoa {attacks} --eps {','.join(f'{size / 1000}' for size in range(1, 51))}"
     grid += f" --seed {','.join(map(str, range(10)))} -n 4 --examples 0"
-    for arguments in (f"{grid} --dry-run", f"{grid} --devices cpu,cpu", f"{grid} --dry-run", "status", "report"):
+    reports = ("status", "report", "report --format html", "compare tecoa none", "board add board")
+    for arguments in (f"{grid} --dry-run", f"{grid} --devices cpu,cpu", f"{grid} --dry-run", *reports):
         print(f"5,000 cells, {arguments.replace(grid, 'run')}: {robench(arguments)[0]:.1f} s")
 
 

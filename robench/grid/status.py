@@ -1,5 +1,6 @@
 """How far the runs in a folder have come. It needs neither torch nor the plugins."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from robench.errors import UsageError
@@ -13,8 +14,9 @@ def entry_of(cell: dict[str, Any]) -> dict[str, Any]:
     return {"name": show_cell(cell), **{name: cell[name] for name in FIELDS}}
 
 
-def cell_states(store: Store) -> list[dict[str, Any]]:
-    """Each cell that a run asked for, as the latest such run asked for it."""
+def cell_states(store: Store, read: Sequence[Summary] = ()) -> list[dict[str, Any]]:
+    """Each cell that a run asked for, as the latest such run asked for it. Summaries may have been `read` already."""
+    known = {summary["key"]: summary for summary in read}
     asked = {
         entry["key"]: (entry, manifest["started"]) for manifest in store.manifests() for entry in manifest["cells"]
     }
@@ -23,7 +25,7 @@ def cell_states(store: Store) -> list[dict[str, Any]]:
         raise UsageError(f"{store.root} holds no run. Name the folder that `robench run --out` wrote.")
     states = []
     for key in {**asked, **dict.fromkeys(stored)}:
-        summary = store.summary(key)
+        summary = known.get(key) or store.summary(key)
         if key in asked:
             states.append(_state(store, *asked[key], summary, claimed.get(key), key in stored))
         elif summary:

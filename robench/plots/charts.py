@@ -36,7 +36,7 @@ def curves(cells: list[Cell]) -> Iterator[Plot]:
         kinds = grouped(own, lambda cell: cell["words"] if "image" in cell["edits"] else "%" in cell["words"])
         for alike in (each for each in kinds.values() if len(by(each, "budget")) > 1):
             found = pivots(alike, ["defense"], ["attack", "budget"], worst=False)
-            yield from _plots(found, cells, _draw_curves, "Robust", f" by the budget.{_INTERVALS}")
+            yield from _plots(found, cells, _draw_curves, "Robust", f", against the budget.{_INTERVALS}")
 
 
 def tradeoffs(cells: list[Cell]) -> Iterator[Plot]:

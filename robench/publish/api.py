@@ -4,14 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from robench import progress
 from robench.errors import UsageError
-from robench.grid.status import cell_states
-from robench.grid.store import Store
 from robench.publish.board import Board, is_board
 from robench.publish.page import page, usual_tables
 from robench.tables import FLAT, check_format, render, tables, write, write_records
-from robench.tables.cells import Cell
 from robench.tables.comparison import Comparison, comparisons
 from robench.tables.details import edits
 from robench.tables.quoted import quoted_table
@@ -42,7 +38,7 @@ def report(
         raise UsageError("--texts has a shape of its own. Leave out --table, --rows and --columns.")
     if quoted and format in FLAT:
         raise UsageError(f"Quoted figures stay out of {format}, where they could pass for measured ones.")
-    cells = _read(paths, texts)
+    cells = read_cells(paths, texts)
     if format in FLAT:
         return render(cells, format, view, texts)
 
@@ -91,7 +87,7 @@ def plot(
 
     kinds = [part.strip() for each in ([kind] if isinstance(kind, str) else kind or ()) for part in each.split(",")]
     selection = Selection.of(options, "The plot")
-    return save_plots(arranged(_read(_paths(folders)), selection), kinds, Path(out).expanduser(), format)
+    return save_plots(arranged(read_cells(_paths(folders)), selection), kinds, Path(out).expanduser(), format)
 
 
 def add_to_board(board: Path, folders: Sequence[str | Path], **options: Any) -> list[Path]:
@@ -99,21 +95,13 @@ def add_to_board(board: Path, folders: Sequence[str | Path], **options: Any) -> 
     paths = _paths(folders)
     if not all(map(is_run, paths)):
         raise UsageError("Entries are made from the folders of runs. To move one between boards, copy its file.")
-    return Board.at(board).add(Selection.of(options, "The entry").select(_read(paths)))
+    return Board.at(board).add(Selection.of(options, "The entry").select(read_cells(paths)))
 
 
 def _compared(first: str, second: str, folders: Sequence[str | Path], options: dict[str, Any]) -> list[Comparison]:
     selection = Selection.of(options, "The comparison")
-    return list(comparisons(arranged(_read(_paths(folders)), selection), first, second))
+    return list(comparisons(arranged(read_cells(_paths(folders)), selection), first, second))
 
 
 def _paths(folders: Sequence[str | Path]) -> list[Path]:
     return [Path(folder).expanduser() for folder in folders or ["runs"]]
-
-
-def _read(paths: Sequence[Path], texts: bool = False) -> list[Cell]:
-    cells = read_cells(paths, texts)
-    for path in filter(is_run, paths):
-        if left := sum(cell["status"] in ("running", "pending") for cell in cell_states(Store(path))):
-            progress.say(f"{left:,} cells of {path} are not finished. See: robench status {path}")
-    return cells

@@ -1,5 +1,6 @@
 """Intervals and paired tests on per-sample scores. SciPy is imported only where a closed form will not do."""
 
+from collections import Counter
 from collections.abc import Sequence
 from math import fsum, hypot, sqrt
 from operator import sub
@@ -29,14 +30,15 @@ def wilson(rate: float, n: int) -> Interval:
 
 def interval(scores: Scores) -> Interval | None:
     """Of their mean: Wilson's if each is 0 or 1, and else Student's. None where they show no spread to go by."""
-    if (distinct := set(scores)) <= {0, 1}:
-        return wilson(fmean(scores), len(scores))
-    if len(distinct) == 1:
+    if (counts := Counter(scores)).keys() <= {0, 1}:
+        return wilson(counts[1] / len(scores), len(scores))
+    if len(counts) == 1:
         return None
     from scipy.special import stdtrit
 
-    mean, reach = fmean(scores), stdtrit(len(scores) - 1, 1 - ALPHA / 2) * sqrt(_variance_of_mean(scores))
-    return float(mean - reach), float(mean + reach)
+    mean, variance = _mean_and_its_variance(counts)
+    reach = float(stdtrit(len(scores) - 1, 1 - ALPHA / 2)) * sqrt(variance)
+    return mean - reach, mean + reach
 
 
 def interval_of_mean(values: Scores, intervals: Sequence[Interval]) -> Interval:
@@ -49,17 +51,16 @@ def paired_test(datasets: Sequence[tuple[Scores, Scores]]) -> Paired:
     """Two-sided, of the difference between two methods' means over equally weighted datasets."""
     from scipy.special import bdtr, stdtr
 
-    gaps = [[first - second for first, second in zip(*pair, strict=True)] for pair in datasets]
-    wins, losses = (sum(sign * gap > 0 for own in gaps for gap in own) for sign in (1, -1))
-    is_count = len(set(map(len, gaps))) == 1 and all(set(own) <= {-1, 0, 1} for own in gaps)
-    if is_count or min(map(len, gaps)) < 2 or all(len(set(own)) == 1 for own in gaps):
+    gaps, sizes = [Counter(map(sub, *pair)) for pair in datasets], [len(first) for first, _ in datasets]
+    wins, losses = (sum(times for own in gaps for gap, times in own.items() if sign * gap > 0) for sign in (1, -1))
+    is_count = len(set(sizes)) == 1 and all(own.keys() <= {-1, 0, 1} for own in gaps)
+    if is_count or min(sizes) < 2 or all(len(own) == 1 for own in gaps):
         p = min(1.0, 2 * float(bdtr(min(wins, losses), wins + losses, 0.5)))
         return Paired(p, wins, losses, "exact McNemar" if is_count else "sign")
-    variances = list(map(_variance_of_mean, gaps))
+    means, variances = zip(*map(_mean_and_its_variance, gaps), strict=True)
     # Welch and Satterthwaite's degrees of freedom, which for one dataset are n - 1.
-    freedom = sum(variances) ** 2 / sum(each**2 / (len(own) - 1) for each, own in zip(variances, gaps, strict=True))
-    t = sum(map(fmean, gaps)) / sqrt(sum(variances))
-    return Paired(2 * float(stdtr(freedom, -abs(t))), wins, losses, "paired t")
+    freedom = sum(variances) ** 2 / sum(each**2 / (n - 1) for each, n in zip(variances, sizes, strict=True))
+    return Paired(2 * float(stdtr(freedom, -abs(sum(means)) / sqrt(sum(variances)))), wins, losses, "paired t")
 
 
 def holm(ps: Scores) -> list[float]:
@@ -70,6 +71,6 @@ def holm(ps: Scores) -> list[float]:
     return adjusted
 
 
-def _variance_of_mean(scores: Scores) -> float:
-    mean = fmean(scores)
-    return fsum((score - mean) ** 2 for score in scores) / (len(scores) - 1) / len(scores)
+def _mean_and_its_variance(counts: Counter[float]) -> tuple[float, float]:
+    n, mean = counts.total(), fmean(counts, list(counts.values()))
+    return mean, fsum(times * (score - mean) ** 2 for score, times in counts.items()) / (n - 1) / n
