@@ -11,7 +11,8 @@ from robench.files import write_atomically
 from robench.grid.settings import read_settings
 from robench.grid.status import cell_states
 from robench.grid.store import Store
-from robench.tables.cells import cell_of, public
+from robench.tables.cells import cell_of
+from robench.tables.records import public
 from robench.tables.runs import plan_totals
 
 if TYPE_CHECKING:

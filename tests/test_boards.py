@@ -51,8 +51,9 @@ def test_drift_is_found_either_way(cli):
     assert cli("board", "build", "board", "--check")[0] == 0
     stored = json.loads(entry.read_bytes())
     for change, message in (
-        ({"shared": stored["shared"] | {"robust": 0.75}}, "not the mean of its 4 samples"),
-        ({"shared": {"status": "done"}}, "not a leaderboard's entry"),
+        ({"shared": stored["shared"] | {"robust": 0.75}}, "was edited"),
+        ({"shared": stored["shared"] | {"flags": ["random"]}}, "was edited"),
+        ({"shared": []}, "not a leaderboard's entry"),
         ({"format": 99}, "newer robench"),
     ):
         entry.write_text(json.dumps(stored | change))
@@ -65,7 +66,7 @@ def test_what_cannot_be_compared_or_would_lose_a_result_changes_nothing():
     board.add([cell("a")])
     before, other_images = snapshot(), cell("b")["fingerprints"] | {"dataset": "other"}
     for new, message in (
-        (cell("b", robust=[1, 0]), "where the board has 4"),
+        (cell("b", attack="cw", robust=[1, 0]), "where the board has 4"),
         (cell("b", fingerprints=other_images), "other images"),
         (failed("a"), "would replace one"),
     ):

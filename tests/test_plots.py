@@ -49,13 +49,14 @@ def test_bars_and_the_heat_map_name_a_failure():
     assert [bar.get_height() for bar in bars.axes[0].patches] == wanted
     assert heat.axes[0].collections[0].get_array().filled(np.nan).ravel().tolist() == wanted
     assert texts(bars).count("failed") == texts(heat).count("failed") == 2
-    assert "a (!)" in texts(bars) and "50.0!" in texts(heat)
+    assert texts(bars).count("!") == 2 and "50.0!" in texts(heat)
 
 
 def test_the_tradeoff_has_the_worst_case_and_only_those_that_have_one():
     figure = drawn(GRID, "tradeoff")
     points = {tuple(line.get_xydata()[0]) for line in figure.axes[0].lines if line.get_marker() == "o"}
     assert points == {(75, 25)} and "Points are absent for b (failed)." in " ".join(texts(figure))
+    assert drawn([*GRID[::2], failed("a", "x", "q"), GRID[3]], "tradeoff").axes[0].get_ylabel().endswith(", p")
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")

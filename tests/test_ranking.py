@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from made_up import FAILED, cell
+from made_up import FAILED, SKIPPED, cell
 
 import robench
-from robench.tables.cells import public
 from robench.tables.dimensions import located
 from robench.tables.ranking import rankings
+from robench.tables.records import public
 
 
 def attacked(defense, attack, shares, **changes):
@@ -42,6 +42,19 @@ def test_a_defense_that_escaped_an_attack_is_not_ranked():
     cells = [attacked(name, "a", [1, 1]) for name in ("skipped", "crashed", "tried")]
     cells += [attacked("crashed", "b", [0, 0]) | FAILED, attacked("tried", "b", [0, 0])]
     assert ranks(cells) == [["1", "tried", "100.0 / 0.0"], ["-", "skipped", "incomplete"], ["-", "crashed", "failed"]]
+    assert [each["worst_case"] for each in public(cells)] == [None, None, 0, None, 0]
+
+
+def test_attacks_on_other_samples_give_no_worst_case():
+    cells = [attacked(name, attack, shares) for name in "de" for attack, shares in (("a", [1, 1, 1]), ("b", [0, 0]))]
+    assert [row[0] for row in ranks(cells)] == ["-", "-"] and {each["worst_case"] for each in public(cells)} == {None}
+    cells = [cell("d", "x", "a"), cell("d", "x", "b"), cell("d", "y", "a")]
+    assert ranks(cells)[0][0] == "-" and ranks([*cells, cell("d", "y", "b") | SKIPPED])[0][0] == "1"
+
+
+def test_a_flagged_defense_is_not_ranked():
+    cells = [attacked("masked", "a", [1, 1], flags=["no-gradient"]), attacked("plain", "a", [1, 0])]
+    assert [row[:2] for row in ranks(cells)] == [["1", "plain"], ["-", "masked"]]
 
 
 @pytest.mark.parametrize("suite", ["demo", "demo-retrieval", "demo-vqa"])

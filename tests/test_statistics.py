@@ -119,6 +119,7 @@ def test_a_lead_must_hold_in_every_seed():
 
 def test_only_the_same_samples_are_compared(cli):
     assert compared([cell("a"), cell("b"), cell("a", attack="q"), failed("b", "x", "q")])[2]["verdict"] == "b: failed"
+    assert compared([cell("a"), failed("b")])[1]["verdict"] == "b: failed"
     assert compared([cell("a", shares=None), cell("b")])[1]["verdict"] == "cannot be tested"
     other_images = {"fingerprints": cell("b")["fingerprints"] | {"dataset": "other"}}
     for change in ({"robust": ones(1, 5)}, {"seed": 1}, other_images):

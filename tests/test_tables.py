@@ -60,7 +60,7 @@ def test_missing_failed_and_inapplicable_are_told_apart_and_leave_no_mean():
     assert "b on y (n=4): failed. Why." in table.notes and "c on y (n=4): n/a. Why." in table.notes
     averaged = one(cells, table="attacks")
     assert [row[2] for row in figures(averaged)] == ["incomplete", "failed", "incomplete", "25.0"]
-    assert "a under pgd20: incomplete. A mean would lack y (n=4)." in averaged.notes
+    assert "a under pgd20: incomplete. It lacks y (n=4)." in averaged.notes
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -103,15 +103,37 @@ def test_an_attack_may_have_fewer_samples_but_a_rival_may_not():
     cells += [cell("a", "x", "aa"), cell("a", "y", "aa"), cell("b", "x", "aa"), cell("b", "y", "aa")]
     table = one(cells, table="attacks")
     assert table.header == ["Defense", "Clean", "pgd20", "aa"] and figures(table)[1] == ["b", "100.0", "50.0", "25.0"]
-    assert "Datasets under aa: x (n=4) and y (n=4)." in table.notes
+    assert {"Datasets for aa: x (n=4) and y (n=4).", "Attacks that met different samples have no worst case."} < {
+        *table.notes
+    }
     cells[-1] = cell("b", "y", "aa", ones(1, 2))
-    assert [row[3] for row in one(cells, table="attacks").rows] == ["incomplete"] * 2
+    assert [row[3] for row in figures(one(cells, table="attacks"))] == ["25.0", "incomplete"]
 
 
 @pytest.mark.parametrize("table", ["overview", "attacks", "datasets"])
 @pytest.mark.parametrize("change", [{"eps": 0.5}, {"norm": "l2"}, {"seed": 1}, {"model": "other"}, {"metric": "AUC"}])
 def test_protocols_are_never_mixed_in_a_table(change, table):
     assert len({each.title for each in made([cell("a"), cell("b", **change)], table=table)}) == 2
+
+
+def test_a_pilot_beside_the_full_run_does_not_count_its_samples_twice():
+    full = [cell("none", robust=ones(10, 30)), cell("d", robust=ones(15, 30))]
+    pilot = [cell("none", robust=ones(5, 20)), cell("d", robust=ones(10, 20))]
+    alone, both = (one(cells, table="attacks", baseline="none") for cells in (full, full + pilot))
+    assert both.rows == alone.rows and both.title == alone.title and both.rows[1][2].endswith("‡")
+    assert "A dataset counts once in a mean, which leaves out x (n=20)." in both.notes
+    assert figures(one(full + pilot, table="datasets"))[0] == ["Clean", "none", "100.0", "100.0"]
+
+
+def test_sorting_puts_flagged_rows_after_sound_ones_and_gaps_last():
+    cells = [
+        cell("masked", robust=ones(4, 4), flags=["no-gradient"]),
+        failed("crashed"),
+        cell("low"),
+        cell("high", robust=ones(2, 4)),
+    ]
+    cells += [failed(each["defense"], "x", "broken") for each in cells]
+    assert [row[0] for row in one(cells, table="attacks", sort=True).rows] == ["high", "low", "masked", "crashed"]
 
 
 def test_other_weights_or_images_under_one_name_are_told_apart():
@@ -122,7 +144,7 @@ def test_other_weights_or_images_under_one_name_are_told_apart():
 
 
 def seeded(defense, seed, count, **changes):
-    made = cell(defense, robust=ones(count, 100), seed=seed, **changes)
+    made = cell(defense, robust=ones(count, 100), seed=seed, **{"defense_code": "code"} | changes)
     return made | {"fingerprints": made["fingerprints"] | {"defense": f"{seed}{defense}", "dataset": f"{seed}x"}}
 
 
@@ -141,7 +163,9 @@ def test_severity_has_the_gain_over_the_baseline_and_the_spread_over_seeds():
     ]
 
 
-@pytest.mark.parametrize("change", [{"templates": ["a {}"]}, {"defense_options": {"lr": 1}}])
+@pytest.mark.parametrize(
+    "change", [{"templates": ["a {}"]}, {"defense_options": {"lr": 1}}, {"defense_code": "edited"}]
+)
 def test_seeds_with_other_settings_are_not_averaged(change):
     assert len(made([seeded("d", 0, 10), seeded("d", 1, 20, **change)], table="attacks")) == 2
 
@@ -208,6 +232,7 @@ def test_selection_orders_renames_and_sorts():
 
     assert names(defense="c,a") == ["c", "a"] and names(defense="b") == ["b", "b:k=1,j=2"]
     assert names(defense="b:k=1,j=2", rename="b:k=1,j=2=Ours (k=1)") == ["Ours (k=1)"]
+    assert names(defense="a,c", rename="a=A, or so,c=C") == ["A, or so", "C"]
     assert names(sort=True, rename={"a": "A"}) == ["b", "b:k=1,j=2", "A", "c"]
 
 
@@ -222,6 +247,7 @@ def test_selection_orders_renames_and_sorts():
         ({"table": "ablation"}, "several settings"),
         ({"baseline": "nobody"}, "baseline must be"),
         ({"rows": "attack", "columns": "dataset", "baseline": "a"}, "needs the defenses"),
+        ({"table": "severity", "sort": True}, "as rows"),
         ({"rename": "a=b"}, "taken"),
         ({"rename": "a"}, "OLD=NEW"),
         ({"colums": "attack"}, "Did you mean 'columns'"),
@@ -278,6 +304,7 @@ def test_the_protocol_states_what_was_run():
 def test_report_joins_folders_and_writes_a_file(cli, folders):
     robench.run(n=4, out="first")
     robench.run(model="demo", dataset=folders(), out="second")
+    assert [cli("report", "first", "--out", out)[0] for out in ("table.pdf", "second")] == [2, 2]
     assert cli("report", "first", "second", "--out", "paper/table.tex")[:2] == (0, "")
     assert "Defense & demo & clothes & Mean" in (text := Path("paper/table.tex").read_text())
     assert r"$n$} & {\scriptsize 4} & {\scriptsize 12} & " in text

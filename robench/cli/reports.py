@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from robench import progress
 from robench.cli.commands import Many
+from robench.errors import UsageError
 from robench.files import write_atomically
 
 app = typer.Typer()
@@ -27,6 +28,7 @@ Named = Annotated[Many, Option(help="A name, or a name with its options as table
 Valued = Annotated[Many, Option(help="As in `run`.", rich_help_panel=_ONLY)]
 Rename = Annotated[Many, Option(help="Show a name as another, such as tecoa=TeCoA. It repeats.", metavar="OLD=NEW")]
 _DIMENSIONS = "Of model, defense, attack, dataset, budget, seed, defense.OPTION and attack.OPTION."
+_NOT_TEXT = (".pdf", ".png", ".svg", ".jpg", ".xls", ".xlsx", ".docx")
 _SUFFIXES = {".tex": "latex", ".html": "html", ".htm": "html", ".csv": "csv", ".json": "json"}
 
 
@@ -152,6 +154,10 @@ def _options(context: typer.Context, *handled: str) -> dict[str, Any]:
 
 
 def _format(given: str | None, out: Path | None) -> str:
+    if out and out.is_dir():
+        raise UsageError(f"{out} is a folder. Name the file to write, such as {out / 'table.tex'}.")
+    if out and not given and out.suffix.lower() in _NOT_TEXT:
+        raise UsageError(f"A report is text: end --out in .md, {', '.join(_SUFFIXES)}. For pictures, see robench plot.")
     return given or _SUFFIXES.get(out.suffix.lower() if out else "", "markdown")
 
 

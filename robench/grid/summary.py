@@ -184,6 +184,7 @@ def _row(cell: Cell, defended: Defended | None, figures: dict[str, Any]) -> Row:
         "training": training,
         "fingerprints": fingerprints(cell, defended),
         "model_weights": _undefended(defended).fingerprint if defended else None,
+        "defense_code": digest([[each.code, each.attach and each.attach.code] for each in cell.defense.layers]),
         "versions": VERSIONS,
     }
     return leading | blank | {"metrics": {}, "paths": [], "language_models": {}} | figures | fields | provenance

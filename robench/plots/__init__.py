@@ -46,7 +46,9 @@ def save_plots(cells: list[Cell], kinds: Sequence[str], out: Path, format: str |
     if not named:
         raise UsageError("These results have no figure to plot.")
     if is_file and (len(named) > 1 or format != suffix):
-        raise UsageError(f"{out} cannot hold {len(named)} {format} plots. Name a folder, or choose one with --kind.")
+        raise UsageError(
+            f"{out} cannot hold {len(named)} {format} plots. Name a folder, or choose with --kind, --eps and the like."
+        )
     files = {out: next(iter(named.values()))} if is_file else named
     for file, plot in files.items():
         write_atomically(file, plot.render(format))

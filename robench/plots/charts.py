@@ -4,13 +4,14 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from math import ceil, nan
+from math import ceil, inf, nan
 from typing import Any, Literal
 
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from numpy import fmax
 
 from robench.plots.canvas import WIDTH, Pen, Plot, add_footnote, add_legend, pens
 from robench.tables.cells import CLEAN, WORST, Cell, grouped
@@ -22,7 +23,7 @@ from robench.tables.table import MISSING, percent
 from robench.units import show_words
 
 Pens = dict[str, Pen]
-_FLAGGED = "(!) Flagged: the figure may be too high."
+_MARKED = "! Flagged: the figure may be too high."
 _INTERVALS = " Whiskers and bands are 95% intervals."
 _PANELS_ACROSS, _LETTERS = 3, 22
 
@@ -97,7 +98,9 @@ def _draw_curves(pivot: Pivot, pens: Pens, figure: Figure) -> None:
 def _draw_tradeoff(pivot: Pivot, pens: Pens, figure: Figure) -> None:
     figure.set_size_inches(0.7 * WIDTH, 2.6)
     # Where there is no worst case over all attacks, the strongest on average stands for them.
-    column = min(pivot.columns[1:], key=lambda each: (each != (WORST,), _average(pivot, each)))
+    column = min(
+        pivot.columns[1:], key=lambda each: (each != (WORST,) or _average(pivot, each) == inf, _average(pivot, each))
+    )
     axes, drawn = figure.subplots(), {}
     for row in pivot.rows:
         clean, robust, pen = pivot.scores[row, (CLEAN,)], pivot.scores[row, column], pens[row[0]]
@@ -131,13 +134,16 @@ def _draw_bars(pivot: Pivot, pens: Pens, figure: Figure) -> None:
             if score.value is None:
                 word = " not run" if score.status == "missing" else f" {score.status}"
                 axes.text(at, 0, word, rotation=90, ha="center", va="bottom", fontsize=6)
+            elif score.flags:
+                axes.text(at, fmax(_height(score), _bounds(score)[1]), "!", ha="center", va="bottom", fontsize=7)
     axes.set_xticks(range(len(pivot.columns)), list(map(_heading, pivot.columns)))
     axes.set(ylabel=_axis("", pivot), xlim=(-0.55, len(pivot.columns) - 0.45), ylim=(0, None))
     is_crowded = _is_crowded(pivot.columns, figure.get_figwidth() - 0.6)
     figure.set_figheight(figure.get_figheight() + 0.062 * _longest(pivot.columns) * is_crowded)
     axes.tick_params(axis="x", length=0, labelrotation=90 * is_crowded)
     axes.grid(axis="y")
-    _finish(figure, pivot, {row: Patch(color=pens[row[0]].color) for row in pivot.rows}, [])
+    add_legend(figure, {name: Patch(color=pens[name].color) for (name,) in pivot.rows})
+    add_footnote(figure, [_MARKED] * any(each.flags for each in pivot.scores.values()))
 
 
 def _draw_heat_map(pivot: Pivot, pens: Pens, figure: Figure) -> None:
@@ -165,18 +171,18 @@ def _draw_heat_map(pivot: Pivot, pens: Pens, figure: Figure) -> None:
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     figure.colorbar(mesh, label=_axis("Robust" if pivot.has_pairs else "", pivot), pad=0.02).outline.set_visible(False)
-    add_footnote(figure, ["! Flagged: the figure may be too high."] * any(each.flags for each in pivot.scores.values()))
+    add_footnote(figure, [_MARKED] * any(each.flags for each in pivot.scores.values()))
 
 
 def _finish(figure: Figure, pivot: Pivot, keys: dict[Label, Artist], gaps_in: Sequence[Label]) -> None:
     """A legend that marks flagged defenses, and a footnote on what those columns lack."""
-    flagged = {row for (row, _), score in pivot.scores.items() if score.flags}
+    flagged = {row for row in pivot.rows for column in gaps_in if pivot.scores[row, column].flags}
     if keys:
-        add_legend(figure, {row[0] + " (!)" * (row in flagged): key for row, key in keys.items()})
+        add_legend(figure, {row[0] + " !" * (row in flagged): key for row, key in keys.items()})
     gaps = [(row[0], pivot.scores[row, column].status) for row in pivot.rows for column in gaps_in]
     absent = dict.fromkeys(f"{name} ({status})" for name, status in gaps if status != "done")
     lines = [f"Points are absent for {', '.join(absent)}."] * bool(absent)
-    add_footnote(figure, lines + [_FLAGGED] * bool(flagged & keys.keys()))
+    add_footnote(figure, lines + [_MARKED] * bool(flagged & keys.keys()))
 
 
 def _line(pen: Pen, style: Literal["solid", "none"] = "solid") -> Artist:
@@ -199,7 +205,7 @@ def _whiskers(scores: Sequence[Score]) -> list[list[float]]:
 
 def _average(pivot: Pivot, column: Label) -> float:
     known = [value for row in pivot.rows if (value := pivot.scores[row, column].value) is not None]
-    return sum(known) / len(known) if known else float("inf")
+    return sum(known) / len(known) if known else inf
 
 
 def _axis(kind: str, pivot: Pivot) -> str:

@@ -104,4 +104,6 @@ def _compared(first: str, second: str, folders: Sequence[str | Path], options: d
 
 
 def _paths(folders: Sequence[str | Path]) -> list[Path]:
+    if any(isinstance(folder, list | tuple) for folder in folders):
+        raise UsageError('Give each folder as an argument of its own, as in report("first", "second").')
     return [Path(folder).expanduser() for folder in folders or ["runs"]]

@@ -68,10 +68,11 @@ class Board:
 
     def add(self, cells: Sequence[Cell]) -> list[Path]:
         """A cell takes the place of an earlier one of the same names, budget and seed. Returns the changed files."""
-        if (self.folder / "cells").is_dir():
-            raise UsageError(f"{self.folder} holds a run. Name the leaderboard first, and then the runs.")
+        if (self.folder / "cells").is_dir() or self.folder.resolve().name == ENTRIES:
+            raise UsageError(f"{self.folder} holds a run or entries. Name the leaderboard's folder, and then the runs.")
         self._check_ours()
         entries = {file: read_entry(file) for file in entry_files(self.folder)}
+        _check_samples([cell for own in entries.values() for cell in own], cells)
         named = grouped(cells, lambda cell: self.folder / ENTRIES / entry_name(cell))
         new = {file: without_paths(own) for file, own in named.items()}
         for file, own in new.items():
@@ -80,7 +81,6 @@ class Board:
                 if cell["status"] != "done" and kept.get(_place(cell), cell)["status"] == "done":
                     raise UsageError(f"{show_cell(cell)} has no figure, and would replace one. Run it again.")
             entries[file] = list((kept | {_place(cell): cell for cell in own}).values())
-        _check_comparable([cell for file in sorted(entries, key=new.__contains__) for cell in entries[file]])
         texts = {file: entry_text(entries[file]) for file in new}
         changed = [file for file, text in texts.items() if _text(file) != text]
         for file in changed:
@@ -101,13 +101,10 @@ def _place(cell: Cell) -> tuple[object, ...]:
     return *cell["labels"].values(), cell["metric"], show_budget(cell), cell["threat"], cell["seed"]
 
 
-def _check_comparable(cells: Sequence[Cell]) -> None:
-    """Under one attack, all entries must have met the same samples as the first."""
-
-    def contest(cell: Cell) -> tuple[object, ...]:
-        return cell["labels"]["dataset"], cell["labels"]["attack"], cell["metric"], show_budget(cell), cell["seed"]
-
-    for first, *others in grouped(cells, contest).values():
+def _check_samples(entered: Sequence[Cell], new: Sequence[Cell]) -> None:
+    """A dataset's samples are those of its first cell on the board, under every attack, so that a worst case exists."""
+    runs = grouped((*entered, *new), lambda cell: (cell["labels"]["dataset"], cell["metric"], cell["seed"]))
+    for first, *others in runs.values():
         for cell in others:
             if cell["n"] != first["n"]:
                 raise UsageError(f"{show_cell(cell)} has n={cell['n']}, where the board has {first['n']}. Use that -n.")

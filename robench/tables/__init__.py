@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from robench.errors import UsageError, suggest
 from robench.tables import records
-from robench.tables.cells import Cell, public
+from robench.tables.cells import Cell
 from robench.tables.details import diagnostics, edits, metrics, transfers
 from robench.tables.latex import latex
 from robench.tables.markdown import markdown
@@ -52,9 +52,9 @@ def write_records(found: Sequence[records.Record], format: str) -> str:
 def _records(cells: Sequence[Cell], format: str, view: View, texts: bool) -> list[records.Record]:
     if view.table == "protocol":
         return [vars(each) for each in tables(cells, view)]
-    if not view.is_overview:
+    if view.baseline or view.sort or not view.is_overview:
         return [record for layout in view.layouts(arranged(cells, view)) for record in records.of_layout(layout)]
-    chosen = public(view.select(cells))
+    chosen = records.public(view.select(cells))
     if format == "csv" and texts:
         return [
             cell["labels"] | {"words": cell["words"], "seed": cell["seed"]} | text

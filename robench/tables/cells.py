@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 from robench.grid.store import Store, Summary
 from robench.tables import stats
 from robench.tables.flags import AUDIT_FAILED, OF_CLEAN
-from robench.units import show_budget
 
 Cell = dict[str, Any]
-"""The documented fields, and those in `_PRIVATE`."""
+"""The documented fields, and those in `PRIVATE`."""
 
 CLEAN, WORST = "Clean", "Worst case"
 EXTERNAL, REIMPLEMENTED = "external-weights", "re-implementation"
-_PRIVATE = {"shares", "clean_shares", "failed_checks", "exhibits", "at", "code"}
+PRIVATE = {"shares", "clean_shares", "failed_checks", "exhibits", "at", "code"}
 _T = TypeVar("_T")
 
 
@@ -26,6 +25,7 @@ def cell_of(store: Store, summary: Summary) -> Cell:
     return cell | {
         "reimplements": cell.get("reimplements", {}),
         "model_weights": cell.get("model_weights"),
+        "defense_code": cell.get("defense_code"),
         "flags": cell["flags"] + [AUDIT_FAILED] * bool(failed),
         "audit": audit and audit["verdict"],
         "failed_checks": failed,
@@ -33,22 +33,6 @@ def cell_of(store: Store, summary: Summary) -> Cell:
         "clean_shares": summary.get("clean_shares"),
         "exhibits": [each | {"folder": store.root} for each in summary.get("exhibits", [])],
     }
-
-
-def public(cells: Sequence[Cell]) -> list[Cell]:
-    """The documented fields, with those that are worked out from the per-sample scores."""
-    done = [cell for cell in cells if cell["status"] == "done"]
-    worst = {place: worst_case(rivals)["robust"] for place, rivals in grouped(done, _threat_model).items()}
-    return [
-        {name: value for name, value in cell.items() if name not in _PRIVATE}
-        | {
-            "worst_case": worst[_threat_model(cell)] if cell["status"] == "done" else None,
-            "clean_interval": interval_of(as_clean(cell)),
-            "robust_interval": interval_of(cell),
-            "origin": origin(cell),
-        }
-        for cell in cells
-    ]
 
 
 def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> dict[Any, list[_T]]:
@@ -112,8 +96,3 @@ def external_layer(cell: Cell) -> str | None:
 def reimplemented(cell: Cell) -> dict[str, str]:
     """The paper of each defense in the cell that runs on other code than its authors'."""
     return {name: paper for name, paper in cell["reimplements"].items() if name != external_layer(cell)}
-
-
-def _threat_model(cell: Cell) -> Hashable:
-    subject = [(cell["labels"][kind], cell["fingerprints"][kind]) for kind in ("model", "defense", "dataset")]
-    return *subject, cell["n"], cell["metric"], show_budget(cell), cell["threat"], cell["seed"]

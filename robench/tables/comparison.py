@@ -26,6 +26,7 @@ class Comparison:
         self.pivot, self.names = pivot, names
         rows = [row for row in pivot.rows if any(score.cells for score in self._scores(row))]
         self.rows, self.records = rows, list(map(self._record, rows))
+        self.has_common_ground = any(all(score.cells for score in self._scores(row)) for row in rows)
         tested = [record for record in self.records if record["p"] is not None]
         for record, p in zip(tested, stats.holm([record["p"] for record in tested]), strict=True):
             leader = names[0] if record["difference"] > 0 else names[1]
@@ -72,7 +73,7 @@ def comparisons(cells: Sequence[Cell], first: str, second: str) -> Iterator[Comp
         raise UsageError("Name two different defenses.")
     chosen = [cell for cell in cells if cell["at"]["defense"] in names]
     found = [Comparison(pivot, names) for pivot in pivots(chosen, ["attack", "budget", "dataset"], ["defense"])]
-    shared = [each for each in found if any(record["difference"] is not None for record in each.records)]
+    shared = [each for each in found if each.has_common_ground]
     if not shared:
         raise UsageError(
             f"{names[0]} and {names[1]} have no result on the same samples. Run both with the same model, dataset, "

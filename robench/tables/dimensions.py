@@ -14,12 +14,17 @@ DIMENSIONS = (*KINDS, "budget", "seed")
 
 
 def located(cells: Iterable[Cell]) -> list[Cell]:
-    """Things of one name that are not the same get a code. Of two cells for one place, the later one stands."""
+    """Of two cells for one place, the later one stands."""
+    return list({place(cell, (*DIMENSIONS, "metric")): cell for cell in with_places(cells)}.values())
+
+
+def with_places(cells: Iterable[Cell]) -> list[Cell]:
+    """Things of one name that are not the same get a code."""
     cells = [cell | {"at": {"metric": cell["metric"]}} for cell in _with_known_fingerprints(list(cells))]
     # Weights are trained, and samples drawn, for each seed. Across seeds, it is the settings that must agree.
     _name(cells, "model")
     _name(cells, "attack")
-    _name(cells, "defense", ("model", "metric"), lambda cell: [cell["defense_options"], _trained_on(cell)])
+    _name(cells, "defense", ("model", "metric"), _defense_settings)
     _name(
         cells, "dataset", ("metric",), lambda cell: [cell[key] for key in ("templates", "gallery", "dataset_options")]
     )
@@ -28,7 +33,7 @@ def located(cells: Iterable[Cell]) -> list[Cell]:
         for cell in group:
             cell["at"]["budget"] = _budget(cell) if has_one_threat else f"{_budget(cell)}, on {cell['threat']}"
             cell["at"]["seed"] = str(cell["seed"])
-    return list({place(cell, (*DIMENSIONS, "metric")): cell for cell in cells}.values())
+    return cells
 
 
 def place(cell: Cell, dimensions: Iterable[str]) -> tuple[str, ...]:
@@ -70,29 +75,38 @@ def with_options(cells: list[Cell], dimensions: Sequence[str]) -> list[Cell]:
 
 
 def clean_cells(cells: Sequence[Cell]) -> list[Cell]:
-    """One for each defense and dataset, from the run with the most samples that the most defenses share."""
-    found = []
-    for group in grouped(cells, lambda cell: (cell["labels"]["dataset"], cell["seed"])).values():
-        draws = [grouped(own, _subject) for own in by(group, "dataset").values()]
-        most = max(draws, key=lambda draw: (len(draw), next(iter(draw.values()))[0]["n"]))
-        for own in {subject: own for draw in (*draws, most) for subject, own in draw.items()}.values():
-            best = min(own, key=lambda cell: (cell["status"] != "done", not cell.get("clean_shares")))
-            found.append(_as_attack(as_clean(best), CLEAN, ""))
-    return found
+    """One for each defense, dataset and seed."""
+    runs = grouped(cells, lambda cell: (_subject(cell), place(cell, ("dataset", "seed")))).values()
+    best = (min(own, key=lambda cell: (cell["status"] != "done", not cell.get("clean_shares"))) for own in runs)
+    return [_as_attack(as_clean(cell), CLEAN, "") for cell in best]
 
 
 def worst_cells(cells: Sequence[Cell]) -> list[Cell]:
-    """One for each defense, dataset and threat model. It is incomplete if the defense escaped an attack."""
+    """One for each defense, dataset and threat model. It is incomplete if an attack did not meet those samples."""
     found = []
-    tried = [cell for cell in cells if cell["status"] != "n/a"]
-    for draw in by(tried, "dataset", "budget", "seed").values():
-        for own in grouped(draw, _subject).values():
-            worst, met = worst_case(own), set(map(_attack, own))
-            missed = dict.fromkeys(cell["at"]["attack"] for cell in draw if _attack(cell) not in met)
-            if missed and worst["status"] == "done":
-                worst = worst | {"status": "incomplete", "reason": f"Not run under {', '.join(missed)}."}
-            found.append(_as_attack(worst, WORST, worst["at"]["budget"]))
+    for run in by(cells, "model", "metric", "budget", "seed").values():
+        attacks = {_attack(cell): cell["at"]["attack"] for cell in run if cell["status"] != "n/a"}
+        for draw in by(run, "dataset").values():
+            tried = [cell for cell in draw if cell["status"] != "n/a"]
+            inapplicable = set(map(_attack, draw)) - set(map(_attack, tried))
+            for own in grouped(tried, _subject).values():
+                worst, met = worst_case(own), {*map(_attack, own), *inapplicable}
+                missed = dict.fromkeys(name for attack, name in attacks.items() if attack not in met)
+                if missed and worst["status"] == "done":
+                    reason = f"Not run under {', '.join(missed)} on the same samples."
+                    worst = worst | {"status": "incomplete", "reason": reason}
+                found.append(_as_attack(worst, WORST, worst["at"]["budget"]))
     return found
+
+
+def main_draws(cells: Sequence[Cell]) -> dict[str, str]:
+    """A dataset that was run at several -n counts once: at that which most defenses have, or else the larger."""
+
+    def worth(draw: list[Cell]) -> tuple[int, int]:
+        return len({_subject(cell) for cell in draw if cell["status"] in ("done", "failed")}), draw[0]["n"]
+
+    datasets = grouped(cells, lambda cell: cell["labels"]["dataset"])
+    return {label: max(by(own, "dataset").values(), key=worth)[0]["at"]["dataset"] for label, own in datasets.items()}
 
 
 def _as_attack(cell: Cell, name: str, budget: str) -> Cell:
@@ -134,8 +148,13 @@ def _name(
             cell["at"] |= {kind: names[code], f"{kind} code": code}
 
 
-def _trained_on(cell: Cell) -> object:
-    return [cell["training"].get(name) for name in ("dataset", "images")]
+def _defense_settings(cell: Cell) -> object:
+    """Weights that were made for a seed go by their code and their data, and any others by their hash."""
+    options, training = cell["defense_options"], cell["training"]
+    is_loaded = options.get("checkpoint") or "checkpoint=" in str(options.get("base"))
+    if is_loaded or not (training or cell["defense_code"]):
+        return cell["fingerprints"]["defense"]
+    return options, cell["defense_code"], training.get("dataset"), training.get("images")
 
 
 def _budget(cell: Cell) -> str:

@@ -2,19 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from math import isclose
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from robench.errors import UsageError, describe
+from robench.errors import UsageError
 from robench.files import digest
-from robench.tables.cells import Cell, public
-from robench.tables.dimensions import located
+from robench.tables.cells import Cell
 
 FORMAT = 1
-_SCORES = {"shares": "robust", "clean_shares": "clean"}
+_SCORES = ("shares", "clean_shares")
 _LEFT_OUT = {"exhibits", "at", "code"}
 
 
@@ -34,7 +31,8 @@ def entry_text(cells: Sequence[Cell]) -> str:
     ]
     shared = {name: value for name, value in stored[0].items() if all(each.get(name, ...) == value for each in stored)}
     blocks = [_block({name: value for name, value in each.items() if name not in shared}, "  ") for each in stored]
-    return f'{{\n "format": {FORMAT},\n "shared": {_block(shared, " ")},\n "cells": [{", ".join(blocks)}]\n}}\n'
+    head = f' "format": {FORMAT},\n "digest": "{digest(stored)}",\n "shared": {_block(shared, " ")},'
+    return f'{{\n{head}\n "cells": [{", ".join(blocks)}]\n}}\n'
 
 
 def read_entry(file: Path) -> list[Cell]:
@@ -43,16 +41,11 @@ def read_entry(file: Path) -> list[Cell]:
         if entry["format"] > FORMAT:
             raise UsageError(f"{file} was written by a newer robench. Upgrade to read it.")
         cells = [entry["shared"] | cell for cell in entry["cells"]]
-        cells = [cell | {name: _unpacked(cell[name]) for name in _SCORES} for cell in cells]
-        problem = next((each for cell in cells for each in _problems(cell)), None if cells else "It has no cells.")
-        public(located(cells))  # which reads every field
-    except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
-        raise UsageError(
-            f"{file} is not a leaderboard's entry as `robench board add` writes it. {describe(error)}"
-        ) from None
-    if problem:
-        raise UsageError(f"{file} was edited. {problem} Add its results again.")
-    return cells
+        if entry["digest"] != digest(cells):
+            raise UsageError(f"{file} was edited. Restore it, or delete it and add its results again.")
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{file} is not a leaderboard's entry, as `robench board add` writes them.") from None
+    return [cell | {name: _unpacked(cell[name]) for name in _SCORES} for cell in cells]
 
 
 def across_releases(cell: Cell) -> Cell:
@@ -60,18 +53,6 @@ def across_releases(cell: Cell) -> Cell:
     prints = cell["fingerprints"]
     same = {"model": cell["model_weights"] or prints["model"], "attack": digest(cell["attack_options"])}
     return cell | {"fingerprints": prints | same, "code": {kind: prints[kind] for kind in same}}
-
-
-def _problems(cell: Cell) -> Iterator[str]:
-    where = f"Under {cell['labels']['attack']} on {cell['labels']['dataset']},"
-    if cell["status"] != "done":
-        return
-    if not 0 <= cell["robust"] <= cell["clean"] + 1e-9:
-        yield f"{where} the robust figure is not between 0 and the clean one."
-    for name, figure in _SCORES.items():
-        scores = cell[name]
-        if scores and (len(scores) != cell["n"] or not isclose(fmean(scores), cell[figure], abs_tol=1e-9)):
-            yield f"{where} the {figure} figure is not the mean of its {cell['n']} samples."
 
 
 def _block(fields: dict[str, Any], indent: str) -> str:

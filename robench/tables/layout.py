@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from robench.tables import notes
 from robench.tables.cells import CLEAN, WORST, grouped, origin
-from robench.tables.dimensions import by, values
+from robench.tables.dimensions import by, main_draws, values
 from robench.tables.pivot import MEAN, Label, Pivot, Spot, Standing
 from robench.tables.scores import Difference, Score, difference
 from robench.tables.table import MISSING, Piece, Styled, Table, percent
@@ -21,6 +21,16 @@ _UNAWARE = (
     "Unaware is the robust figure when the attack is made on the model without the defense, as some papers report. "
     "It is no worst case."
 )
+
+
+class Merit(NamedTuple):
+    """What rows sort by."""
+
+    is_sound: bool
+    """Whether it is whole, and has no flag."""
+    is_whole: bool
+    value: float
+    """The row's lowest figure."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +62,23 @@ class Layout:
             return self.pivot.rows
         fixed = [at for at, name in enumerate(self.pivot.down) if not name.startswith(("model", "defense"))]
         blocks = grouped(self.pivot.rows, lambda row: tuple(row[at] for at in fixed)).values()
-        return [row for block in blocks for row in sorted(block, key=lambda row: -_or(self.merit(row), -1))]
+        return [row for block in blocks for row in sorted(block, key=self.merit, reverse=True)]
 
-    def merit(self, row: Label) -> float | None:
-        """A row's lowest figure, or lowest mean. It has none unless all of those were measured."""
-        columns = [column for column in self.pivot.columns if MEAN in column] or self.pivot.columns
-        scores = [self.pivot.scores[row, column] for column in columns]
+    def merit(self, row: Label) -> Merit:
+        """By its means where there are any. A column that no row has a figure in counts against none."""
+        pivot = self.pivot
+        columns = [column for column in pivot.columns if MEAN in column] or self._main_columns
+        scores = [score for column in columns if (score := pivot.scores[row, column]).status != "n/a"]
         known = [score.value for score in scores if score.value is not None]
-        return round(min(known), 9) if len(known) == sum(score.status != "n/a" for score in scores) > 0 else None
+        is_whole = len(known) == len(scores) > 0
+        return Merit(is_whole and not any(score.flags for score in scores), is_whole, round(min(known, default=-1), 9))
+
+    @cached_property
+    def _main_columns(self) -> list[Label]:
+        pivot, draws = self.pivot, main_draws(self.pivot.cells).values()
+        filled = {column for (_, column), score in pivot.scores.items() if score.value is not None}
+        at = pivot.across.index("dataset") if "dataset" in pivot.across else None
+        return [column for column in filled if at is None or column[at] in draws]
 
     @cached_property
     def standings(self) -> dict[Spot, Standing]:
@@ -104,7 +123,8 @@ class Layout:
         names = zip(self.pivot.across, self._names(self.pivot.across, label), strict=True)
         # An option's value means nothing without its name.
         parts = [
-            f"{heading(name)}={part}" if "." in name and part not in (CLEAN, WORST) else part for name, part in names
+            f"{heading(name)}={part}" if ("." in name or name == "seed") and part not in (CLEAN, WORST) else part
+            for name, part in names
         ]
         first, *more = [part for part in dict.fromkeys(parts) if part]
         return Styled(first, *(("sub", f", {part}") for part in more))
@@ -192,7 +212,7 @@ class Layout:
 
 def title(pivot: Pivot, what: str | None = None) -> str:
     first, axes = pivot.measured[0], pivot.axes
-    datasets, seeds = values(pivot.measured, "dataset"), values(pivot.measured, "seed")
+    datasets, seeds = notes.averaged(pivot), values(pivot.measured, "seed")
     count = len({cell["labels"]["dataset"] for cell in pivot.measured})
     shown = {"model": "of", "defense": "with", "attack": "under"}
     words = [what or ("Clean / robust" if pivot.has_pairs else "Clean and robust"), f"{first['metric']} (%)"]

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from robench.tables.cells import CLEAN, EXTERNAL, REIMPLEMENTED, WORST, Cell, external_layer, grouped, reimplemented
-from robench.tables.dimensions import KINDS, by, code_of, values
+from robench.tables.dimensions import KINDS, by, code_of, main_draws, values
 from robench.tables.flags import AUDIT_FAILED, MEANINGS
-from robench.tables.pivot import Pivot
+from robench.tables.pivot import MEAN, Pivot
 from robench.tables.table import Piece, Styled
 from robench.units import show_number
 
@@ -134,10 +134,11 @@ def _absent(pivot: Pivot) -> Iterator[str]:
         absent = (cell for cell in own if cell["status"] != "done")
         for (status, reason), alike in grouped(absent, lambda cell: (cell["status"], cell["reason"])).items():
             yield f"{_subject(alike, own)}: {status}. {reason}"
-    for score in pivot.scores.values() if "dataset" not in pivot.axes else ():
-        if score.lacks and (at := score.cells[0]["at"])["attack"] not in (CLEAN, WORST):
-            lacks = listed(score.lacks, _MOST_NAMED)
-            yield f"{at['defense']} under {at['attack']}: incomplete. A mean would lack {lacks}."
+    for spot, score in pivot.scores.items() if "dataset" not in pivot.axes else ():
+        at = pivot.measured[0]["at"] | pivot.at(spot)
+        if score.lacks and at["attack"] != WORST:
+            under = f" under {at['attack']}" * (at["attack"] != CLEAN)
+            yield f"{at['defense']}{under}: incomplete. It lacks {listed(score.lacks, _MOST_NAMED)}."
 
 
 def _subject(some: Sequence[Cell], every: Sequence[Cell]) -> str:
@@ -157,15 +158,33 @@ def _subject(some: Sequence[Cell], every: Sequence[Cell]) -> str:
 
 def _scope(pivot: Pivot) -> Iterator[str]:
     cells = pivot.measured
-    if "dataset" not in pivot.axes and len(by(cells, "dataset")) > 1:
-        draws = grouped(by(cells, "attack").items(), lambda each: frozenset(values(each[1], "dataset")))
-        for own in draws.values():
-            whose = f" under {listed(attack for (attack,), _ in own)}" * (len(draws) > 1)
+    used, draws = _in_means(pivot), values(cells, "dataset")
+    if "dataset" not in pivot.axes and len(draws) > 1:
+        groups = grouped(by(used, "attack").items(), lambda each: frozenset(values(each[1], "dataset")))
+        for own in groups.values():
+            whose = f" for {listed(attack for (attack,), _ in own)}" * (len(groups) > 1)
             yield f"Datasets{whose}: {listed(values(own[0][1], 'dataset'))}."
+    if used and (unused := [name for name in draws if name not in values(used, "dataset")]):
+        yield f"A dataset counts once in a mean, which leaves out {listed(unused)}."
     if "budget" in pivot.axes and any(cell["norm"] == "linf" and "image" in cell["edits"] for cell in cells):
         yield "ε is in the L-infinity norm" + ", unless marked L2" * any(cell["norm"] == "l2" for cell in cells) + "."
     if not pivot.has_pairs and any(cell["at"]["attack"] == WORST for cell in pivot.cells):
         yield "In the worst case, each sample counts its lowest score under the attacks of that budget."
+    elif "attack" in pivot.axes and any(
+        len(by(own, "dataset")) > len(main_draws(own)) and len(by(own, "attack")) > 1
+        for own in by(cells, "budget").values()
+    ):
+        yield "Attacks that met different samples have no worst case."
+
+
+def averaged(pivot: Pivot) -> list[str]:
+    """The datasets that its means are over."""
+    return values(_in_means(pivot) or pivot.measured, "dataset")
+
+
+def _in_means(pivot: Pivot) -> list[Cell]:
+    means = (score for spot, score in pivot.scores.items() if pivot.at(spot).get("dataset", MEAN) == MEAN)
+    return [cell for score in means for cell in score.cells if cell["at"]["attack"] != WORST or pivot.has_pairs]
 
 
 def _outcome(runs: Sequence[dict[str, Any]]) -> str:

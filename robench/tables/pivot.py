@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from robench.errors import UsageError
 from robench.tables.cells import CLEAN, WORST, Cell, grouped
-from robench.tables.dimensions import by, clean_cells, is_derived, place, values, with_options, worst_cells
+from robench.tables.dimensions import by, clean_cells, is_derived, main_draws, place, values, with_options, worst_cells
 from robench.tables.scores import Score, difference
 from robench.units import parse_number
 
@@ -96,11 +96,12 @@ class Pivot:
         found, every = {}, dict.fromkeys(cell["labels"]["dataset"] for cell in self.cells)
         for rivals in grouped(self.cells, lambda cell: self._contest(cell["at"] | {"dataset": MEAN})).values():
             # Rivals need the same samples. Another attack may have had fewer, of the same datasets.
-            here = {cell["labels"]["dataset"] for cell in rivals}
-            wanted = values(rivals, "dataset") + [name for name in every if name not in here]
+            draws = main_draws(rivals)
+            wanted = [draws.get(name, name) for name in every]
             for spot, own in grouped(rivals, lambda cell: self.spot(cell["at"] | {"dataset": MEAN})).items():
-                has = set(values(own, "dataset"))
-                found[spot] = Score(own, [name for name in wanted if name not in has])
+                has = by(own, "dataset")
+                cells = [cell for name in wanted for cell in has.get((name,), ())]
+                found[spot] = Score(cells, [name for name in wanted if (name,) not in has])
         return found
 
     def _labels(self, dimensions: tuple[str, ...]) -> list[Label]:
@@ -140,17 +141,16 @@ def _by_coverage(cells: list[Cell], axes: Sequence[str]) -> list[list[Cell]]:
 
 
 def _with_derived(pivot: Pivot, worst: bool) -> list[Cell]:
-    cells, clean, derived = pivot.cells, clean_cells(pivot.cells), []
+    cells, clean, derived = pivot.cells, clean_cells(pivot.cells), list[Cell]()
     if any(
         "budget" in axis and not any(name.startswith("attack") for name in axis) for axis in (pivot.down, pivot.across)
     ):
         # Where budgets cross the attacks, the clean figure stands under each.
         clean = [each | {"at": each["at"] | {"budget": name}} for name in values(cells, "budget") for each in clean]
     for group in by(cells, "budget").values() if worst else ():
-        tried = [cell for cell in group if cell["status"] != "n/a"]
-        has_same_samples = len(by(tried, "dataset")) == len({cell["labels"]["dataset"] for cell in tried})
-        if len(by(tried, "attack")) > 1 and has_same_samples:
-            derived += worst_cells(tried)
+        if len(by((cell for cell in group if cell["status"] != "n/a"), "attack")) > 1:
+            own = worst_cells(group)
+            derived += own if any(cell["status"] != "incomplete" for cell in own) else []
     return [*clean, *cells, *derived]
 
 

@@ -38,7 +38,7 @@ def _data(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def _attacks(cells: Sequence[Cell]) -> Iterator[str]:
-    attacks = grouped(by(cells, "attack").values(), _budgets)
+    attacks = grouped(by((cell for cell in cells if cell["status"] == "done"), "attack").values(), _budgets)
     for budgets, alike in attacks.items():
         names = [own[0]["at"]["attack"] + _settings(own[0]["attack_options"]) for own in alike]
         yield f"The attack{'s' * (len(names) > 1)} {listed(names)} ran at {budgets}."

@@ -21,6 +21,11 @@ class _Quote(BaseModel):
     """The model, the data and the budget."""
     figures: Annotated[dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]], Field(min_length=1)]
 
+    def show(self, name: str) -> str:
+        """YAML drops the zero of 61.70, which the figures beside it bring back."""
+        decimals = max(len(f"{value:.10f}".rstrip("0").partition(".")[2]) for value in self.figures.values())
+        return f"{self.figures[name]:.{decimals}f}"
+
     @property
     def citation(self) -> str:
         return f"{self.source.removesuffix('.')}. {self.setting.removesuffix('.')}."
@@ -41,7 +46,7 @@ def quoted_table(file: Path) -> Table:
         [
             quote.defense,
             f"({1 + sources.index(quote.citation)})",
-            *(str(quote.figures[name]) if name in quote.figures else MISSING for name in columns),
+            *(quote.show(name) if name in quote.figures else MISSING for name in columns),
         ]
         for quote in quotes
     ]

@@ -13,20 +13,24 @@ from robench.tables.table import MISSING, Styled, Table
 
 def rankings(cells: Sequence[Cell], intervals: Intervals = "auto") -> Iterator[Table]:
     """For each model and threat model that has more than one defense or attack."""
-    runs = by((cell for cell in cells if cell["status"] != "n/a"), "model", "metric", "budget", "seed").values()
+    runs = by(cells, "model", "metric", "budget", "seed").values()
     # Seeds go together only if they met the same attacks.
     for alike in grouped(
         runs, lambda run: (*by(run, "model", "metric", "budget"), *sorted(by(run, "attack")))
     ).values():
         own = [cell for run in alike for cell in run]
-        attacks = values(own, "attack")
+        attacks = values((cell for cell in own if cell["status"] != "n/a"), "attack")
         for pivot in pivots(worst_cells(own), ["defense"], ["dataset"]):
             if len(attacks) > 1 or len(pivot.rows) > 1:
                 yield _ranking(Layout(pivot, intervals=intervals, sort=True, is_overview=True), attacks)
 
 
 def _ranking(layout: Layout, attacks: Sequence[str]) -> Table:
-    table, merits, defenses = layout.table(), list(map(layout.merit, layout.rows)), by(layout.pivot.cells, "defense")
+    table, merits, defenses = (
+        layout.table(),
+        [merit.value if merit.is_sound else None for merit in map(layout.merit, layout.rows)],
+        by(layout.pivot.cells, "defense"),
+    )
     rows = []
     for merit, label, row in zip(merits, layout.rows, table.rows, strict=True):
         rank = None if merit is None else 1 + sum(other is not None and other > merit for other in merits)
@@ -34,7 +38,7 @@ def _ranking(layout: Layout, attacks: Sequence[str]) -> Table:
         rows.append([str(rank or MISSING), *row, Styled(f"{ratio:.1f}x", value=ratio) if ratio else MISSING])
     legend = (
         f"Each sample counts its lowest score under {', '.join(attacks)}. A defense is ranked only if it met "
-        "every attack that the others did. Slowdown is its time at inference over the undefended model's."
+        "them all, and has no flag. Slowdown is its time at inference over the undefended model's."
     )
     return replace(
         table,

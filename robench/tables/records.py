@@ -5,14 +5,31 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from robench.tables.cells import Cell, origin
-from robench.tables.dimensions import DIMENSIONS, KINDS, values
+from robench.tables.cells import PRIVATE, Cell, as_clean, interval_of, origin
+from robench.tables.dimensions import DIMENSIONS, KINDS, place, values, with_places, worst_cells
 from robench.tables.layout import Layout, title
 from robench.tables.scores import Score
 
 Record = dict[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_THREAT_MODEL = ("model", "defense", "dataset", "metric", "budget", "seed")
 _OF_A_CELL = ("eps", "norm", "words", "n", "seed", "task", "metric", "status", "clean", "robust", "worst_case")
+
+
+def public(cells: Sequence[Cell]) -> list[Cell]:
+    """The documented fields, with those that are worked out from the per-sample scores."""
+    placed = with_places(cells)
+    worst = {place(cell, _THREAT_MODEL): cell["robust"] for cell in worst_cells(placed) if cell["status"] == "done"}
+    return [
+        {name: value for name, value in cell.items() if name not in PRIVATE}
+        | {
+            "worst_case": worst.get(place(own, _THREAT_MODEL)) if cell["status"] == "done" else None,
+            "clean_interval": interval_of(as_clean(cell)),
+            "robust_interval": interval_of(cell),
+            "origin": origin(cell),
+        }
+        for cell, own in zip(cells, placed, strict=True)
+    ]
 
 
 def of_cell(cell: Cell) -> Record:

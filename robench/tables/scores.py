@@ -21,7 +21,7 @@ class Score:
     def status(self) -> str:
         """done, failed, n/a, missing, or incomplete. Only the first has a value."""
         states = {cell["status"] for cell in self.cells}
-        if not states or "failed" in states:
+        if "failed" in states or not (states or self.lacks):
             return "failed" if states else "missing"
         return states.pop() if len(states) == 1 and not self.lacks else "incomplete"
 

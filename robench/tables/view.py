@@ -1,6 +1,7 @@
 """What the user asked a report for: which cells, under what names, in what shape."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import isclose
 from typing import Annotated, Any, Literal, Self
 
@@ -34,7 +35,6 @@ def _names(value: object) -> list[str]:
 def _pairs(value: object) -> object:
     if isinstance(value, Mapping):
         return value
-    # A label may hold a = of its own, so both sides are looked for among the results.
     return dict.fromkeys(_texts(value))
 
 
@@ -79,10 +79,7 @@ class Selection(BaseModel):
 
     def _new_names(self, cells: Sequence[Cell]) -> dict[str, str]:
         labels, names = {label for cell in cells for label in cell["labels"].values()}, dict[str, str]()
-        for old, new in self.rename.items():
-            if new is None:
-                label = max((each for each in labels if old.startswith(f"{each}=")), key=len, default=None)
-                old, new = (label, old.removeprefix(f"{label}=")) if label else old.rpartition("=")[::2]
+        for old, new in (pair for item in self.rename.items() for pair in _split(*item, labels)):
             if not (old and new):
                 raise UsageError("Write --rename as OLD=NEW, such as tecoa=TeCoA.")
             if old not in labels:
@@ -111,6 +108,8 @@ class View(Selection):
         for pivot in self._pivots(list(cells)):
             if self.baseline and "defense" not in pivot.axes:
                 raise UsageError("A baseline needs the defenses as rows or as columns.")
+            if self.sort and not any(name.startswith(("model", "defense")) for name in pivot.down):
+                raise UsageError("--sort needs the defenses or the models as rows.")
             yield Layout(
                 pivot, baseline if "defense" in pivot.axes else None, self.intervals, self.sort, self.is_overview
             )
@@ -146,6 +145,17 @@ class View(Selection):
         if self.baseline and len(found) != 1:
             raise UsageError(f"The baseline must be one of the table's defenses. {suggest(self.baseline, names)}")
         return found[0] if found else None
+
+
+def _split(text: str, new: str | None, labels: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Names may hold commas and = of their own, so a list of OLD=NEW is read by the names that the results have."""
+    if new is not None:
+        yield text, new
+        return
+    known = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
+    for item in re.split(f", ?(?=(?:{known})=)", text):
+        found = re.fullmatch(f"({known})=(.*)", item, re.DOTALL)
+        yield (found[1], found[2]) if found else item.rpartition("=")[::2]
 
 
 def arranged(cells: Sequence[Cell], selection: Selection) -> list[Cell]:
