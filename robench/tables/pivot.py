@@ -81,7 +81,7 @@ class Pivot:
             best, second, *_ = (tiers[value] for value in sorted(tiers, reverse=True))
             tests = (difference(scores[best[0]], scores[other]).is_significant for other in second)
             found |= dict.fromkeys(best, Standing(1, len(best) == 1 and all(tests)))
-            found |= dict.fromkeys(second if len(best) == 1 and len(spots) > 2 else (), Standing(2, True))
+            found |= dict.fromkeys(second if len(best) == 1 and len(tiers) > 2 else (), Standing(2, True))
         return found
 
     @cached_property
