@@ -93,6 +93,13 @@ def test_entries_of_other_releases_share_a_table_if_the_weights_agree():
     assert "| a " in first and "| b " in first and "| c " in second and "different versions of the code" in first
 
 
+def test_a_new_run_of_the_baseline_joins_its_row_of_the_published_board():
+    (row,) = robench.run(attack="pgd20:steps=1", n=500).itertuples()
+    report = robench.report(BOARDS[0], "runs", table="attacks", seed=0, eps="8/255", defense="none")
+    (line,) = (each for each in report.splitlines() if each.startswith("| none"))
+    assert f"| {100 * row.robust:.1f} [" in line and " - " not in line and "code in brackets" not in report
+
+
 def test_names_that_a_file_system_would_confuse_get_files_of_their_own():
     names = [entry_name(cell(name)) for name in ("a-b", "a_b", "A-b", "a:b", "../a/b", "猫", "狗", "a" * 300)]
     assert len(set(names)) == len(names) and all(Path(name).name == name and len(name) < 140 for name in names)

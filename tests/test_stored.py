@@ -43,6 +43,16 @@ def test_results_of_format_2_open():
     assert all(part in report for part in ("text-to-image recall at 10", "question only", "Transfer of sga"))
 
 
+def test_entries_of_format_1_open():
+    file = STORED / "entry-1.json"
+    stored, opened = json.loads(file.read_text()), json.loads(robench.report(file, format="json"))
+    assert opened[0].keys() == set(robench.run(n=2).columns)
+    for before, after in zip(stored["cells"], opened, strict=True):
+        assert (after["robust"], after["flags"]) == (before["robust"], stored["shared"]["flags"])
+    both = map(min, stored["cells"][0]["shares"], stored["cells"][1]["shares"])
+    assert opened[0]["worst_case"] == list(both).count("1") / 500
+
+
 @pytest.mark.parametrize("format", ["markdown", "latex", "html", "csv"])
 @pytest.mark.parametrize("version", ["format-1", "format-2"])
 def test_every_shape_opens_them(version, format):

@@ -21,6 +21,8 @@ def test_an_ablation_runs_to_a_table_of_different_models(suite, cli, folders):
     assert len(set(rows.values())) == len(rows) > 1
     table = cli("report")[1].partition("**Ranking")[0]
     assert all(f"| {row} " in table for row in rows) and table.count("an epoch on 1 x ") == len(rows)
+    if suite != "maxexp-augmentation":  # which has other defenses too
+        assert robench.report(table="ablation").count("\n| ") == 2 + len(rows)
 
 
 def test_an_ablation_stacks_on_the_papers_recipe(folders):

@@ -8,7 +8,7 @@ from typing import Any
 
 from robench.errors import UsageError
 from robench.files import digest
-from robench.tables.cells import Cell
+from robench.tables.cells import Cell, external_layer
 
 FORMAT = 1
 _SCORES = ("shares", "clean_shares")
@@ -52,7 +52,11 @@ def across_releases(cell: Cell) -> Cell:
     """Entries come from many releases, so the same weights are one model, and the same options one attack."""
     prints = cell["fingerprints"]
     same = {"model": cell["model_weights"] or prints["model"], "attack": digest(cell["attack_options"])}
-    return cell | {"fingerprints": prints | same, "code": {kind: prints[kind] for kind in same}}
+    code = {kind: prints[kind] for kind in same}
+    # A defense's hash covers its model's code. With no weights of its own, its code and options say as much.
+    if prints["defense"] and cell["defense_code"] and not (cell["training"] or external_layer(cell)):
+        same["defense"] = digest([cell["defense_code"], cell["defense_options"]])
+    return cell | {"fingerprints": prints | same, "code": code}
 
 
 def _block(fields: dict[str, Any], indent: str) -> str:
