@@ -50,6 +50,6 @@ def test_a_prompt_never_inherits_a_towers_learning_rate():
 def test_the_augmented_view_is_a_column_of_its_own_whatever_the_batch(records):
     cells = robench.run(view="original,augmented", n=100)
     assert list(cells.view) == ["original", "augmented"] and cells.clean[1] < cells.clean[0]
-    assert "| demo (n=100) | demo, augmented (n=100) |" in robench.report()
+    assert "| demo (n=100) | demo, augmented (n=100) |" in " ".join(robench.report().split())
     robench.run(view="augmented", n=30, batch_size=3, out="small")
     assert all(record["clean"] == records()[name]["clean"] for name, record in records("small").items())
