@@ -77,5 +77,5 @@ def test_ttc_is_reported_both_ways(cli):
     clean, robust, unaware = cells.clean[1], cells.robust[1], cells.metrics[1]["unaware"]
     assert cells["flags"][1] == ["optimises", "random"] and cells.paths[1] == ["fast-fp32"]
     assert clean > 0.7 and cells.robust[0] < unaware >= robust - 0.02
-    row = rf"\| {100 * clean:.1f} / {100 * robust:.1f} \[.*\] \(!\) \| +{100 * unaware:.1f} \|"
+    row = rf"\| +{100 * clean:.1f} / {100 * robust:.1f} \[.*\] \(!\) \| +{100 * unaware:.1f} \|"
     assert re.search(row, cli("report")[1])
