@@ -24,8 +24,8 @@ def public(cells: Sequence[Cell]) -> list[Cell]:
         {name: value for name, value in cell.items() if name not in PRIVATE}
         | {
             "worst_case": worst.get(place(own, _THREAT_MODEL)) if cell["status"] == "done" else None,
-            "clean_interval": interval_of(as_clean(cell)),
-            "robust_interval": interval_of(cell),
+            "clean_interval": list(interval_of(as_clean(cell)) or ()) or None,
+            "robust_interval": list(interval_of(cell) or ()) or None,
             "origin": origin(cell),
         }
         for cell, own in zip(cells, placed, strict=True)
