@@ -61,7 +61,7 @@ def test_it_sorts_and_filters(visit):
     browser = visit(cells)
     table, *_, listing = browser.find_elements(By.TAG_NAME, "table")
     headings = table.find_elements(By.TAG_NAME, "button")
-    assert column(table) == ["masked", "mid", "high", "low", "crashed"]
+    assert column(table) == ["mid", "high", "low", "masked", "crashed"]
     headings[2].click()
     assert column(table) == ["high", "masked", "mid", "low", "crashed"]
     headings[2].click()
