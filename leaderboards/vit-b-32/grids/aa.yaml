@@ -1,4 +1,4 @@
-# Each sample that aa leaves standing costs a CPU about ten minutes, so the tuned tower has not met it.
+# Each sample that aa leaves standing costs 1,900 gradients and 5,900 forward passes, so tecoa has not met it.
 model: ViT-B-32/openai
 attack: aa
 dataset:
